@@ -1,0 +1,44 @@
+cmake_minimum_required(VERSION 3.24)
+project(qcompile LANGUAGES CXX)
+
+set(CMAKE_CXX_STANDARD 17)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+option(QCOMPILE_WERROR "Treat compiler warnings as errors" OFF)
+
+find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)
+find_package(nanobind CONFIG REQUIRED)
+find_package(OpenMP REQUIRED)
+
+add_library(settings INTERFACE)
+target_include_directories(settings INTERFACE csrc)
+target_link_libraries(settings INTERFACE OpenMP::OpenMP_CXX)
+# Only explicit fma() is fused, so that every copy of a loop rounds alike.
+target_compile_options(settings INTERFACE -ffp-contract=off -fno-math-errno -Wall -Wextra
+  $<$<BOOL:${QCOMPILE_WERROR}>:-Werror>
+  # GCC 12 reports the deliberately undefined vectors inside its own intrinsics.
+  $<$<CXX_COMPILER_ID:GNU>:-Wno-maybe-uninitialized -Wno-uninitialized>)
+
+nanobind_add_module(_native NB_SUPPRESS_WARNINGS csrc/module.cpp)
+target_link_libraries(_native PRIVATE settings)
+install(TARGETS _native LIBRARY DESTINATION qcompile/kernels/cpu)
+
+function(add_instruction_set name header)
+  add_library(${name} OBJECT csrc/target.cpp)
+  target_compile_definitions(${name} PRIVATE QCOMPILE_TARGET=${name} QCOMPILE_ISA_HEADER="isa/${header}")
+  target_compile_options(${name} PRIVATE ${ARGN})
+  target_link_libraries(${name} PRIVATE settings)
+  target_link_libraries(_native PRIVATE ${name})
+endfunction()
+
+# Lowest first: the linker keeps the first copy of a standard library template, and every CPU must
+# be able to run that one.
+add_instruction_set(portable portable.h)
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+  set(avx2 -mavx2 -mfma -mf16c)
+  set(avx512 ${avx2} -mavx512f -mavx512bw -mavx512dq -mavx512vl -mavx512vnni)
+  add_instruction_set(avx2 avx2.h ${avx2})
+  add_instruction_set(avx512_vnni avx512.h ${avx512})
+  add_instruction_set(avx512_bf16 avx512.h ${avx512} -mavx512bf16)
+endif()

@@ -1,0 +1,118 @@
+// The Python binding of steps.h.
+#include <nanobind/nanobind.h>
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/pair.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/variant.h>
+#include <nanobind/stl/vector.h>
+#include <omp.h>
+#include <pthread.h>
+
+#include "steps.h"
+
+namespace nb = nanobind;
+
+namespace qcompile {
+
+extern const Target portable, avx2, avx512_vnni, avx512_bf16;
+
+namespace {
+
+// The targets that this CPU can run, fastest first.
+std::vector<std::pair<std::string, Target>> targets() {
+  std::vector<std::pair<std::string, Target>> found;
+#ifdef __x86_64__
+  const bool has_avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") &&
+                        __builtin_cpu_supports("f16c");
+  const bool has_vnni = has_avx2 && __builtin_cpu_supports("avx512vnni") &&
+                        __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&
+                        __builtin_cpu_supports("avx512vl");
+  if (has_vnni && __builtin_cpu_supports("avx512bf16"))
+    found.emplace_back("avx512_bf16", avx512_bf16);
+  if (has_vnni) found.emplace_back("avx512_vnni", avx512_vnni);
+  if (has_avx2) found.emplace_back("avx2", avx2);
+#endif
+  found.emplace_back("portable", portable);
+  return found;
+}
+
+// Binds a struct whose constructor takes its fields in order.
+template <class Struct, class... Fields>
+void bind_struct(nb::module_& module, const char* name) {
+  nb::class_<Struct>(module, name).def("__init__", [](Struct* self, Fields... fields) {
+    new (self) Struct{fields...};
+  });
+}
+
+void bind_steps(nb::module_& m) {
+  using std::optional;
+  nb::enum_<Type>(m, "Type")
+      .value("float32", Type::float32)
+      .value("bfloat16", Type::bfloat16)
+      .value("float16", Type::float16)
+      .value("bool", Type::boolean)
+      .value("int8", Type::int8)
+      .value("float8_e4m3fn", Type::float8_e4m3fn)
+      .value("float8_e5m2", Type::float8_e5m2);
+  nb::enum_<Activation>(m, "Activation")
+      .value("none", Activation::none)
+      .value("relu", Activation::relu)
+      .value("gelu", Activation::gelu)
+      .value("gelu_tanh", Activation::gelu_tanh)
+      .value("silu", Activation::silu)
+      .value("quick_gelu", Activation::quick_gelu);
+  bind_struct<Rows, Index, bool, Type, Index>(m, "Rows");
+  bind_struct<Strided, Index, Type, Index>(m, "Strided");
+  bind_struct<Columns, Rows, Index, Index>(m, "Columns");
+  bind_struct<Rotary, Strided, Strided, Index>(m, "Rotary");
+  bind_struct<Heads, decltype(Heads::source), Index, Index, optional<Rotary>>(m, "Heads");
+  bind_struct<Pages, Index, Index, Index, Index, Type, Index, Index, Index, Index, Index>(m,
+                                                                                          "Pages");
+  bind_struct<Norm, bool, float, float, optional<Rows>, optional<Rows>>(m, "Norm");
+  bind_struct<Product, Index, optional<Rows>>(m, "Product");
+  bind_struct<Branch, Product, Activation, optional<Product>, optional<Rows>, Rows>(m, "Branch");
+  bind_struct<LinearStep, Rows, optional<Norm>, optional<Rows>, std::vector<Branch>, float>(
+      m, "LinearStep");
+  bind_struct<NormStep, Rows, Norm, Index, Rows>(m, "NormStep");
+  bind_struct<RotaryStep, Heads, Rows>(m, "RotaryStep");
+  bind_struct<AppendStep, Heads, Heads, Pages, Index>(m, "AppendStep");
+  bind_struct<DenseKeys, Heads, Heads>(m, "DenseKeys");
+  bind_struct<Masking, optional<Strided>, optional<Strided>, float, bool, bool>(m, "Masking");
+  bind_struct<AttentionStep, Heads, decltype(AttentionStep::keys), Index, Masking, float, float,
+              bool, Rows>(m, "AttentionStep");
+  bind_struct<Program, std::vector<Step>, Index>(m, "Program");
+  bind_struct<Matrix, std::uintptr_t, Type, Index, Index, Index, Index>(m, "Matrix");
+}
+
+}  // namespace
+}  // namespace qcompile
+
+NB_MODULE(_native, m) {
+  using namespace qcompile;
+  // Compiled graphs live in Dynamo's caches until the interpreter exits.
+  nb::set_leak_warnings(false);
+  // A child that inherits libgomp's pool waits for threads that it does not have. The parent
+  // starts a new pool when it next needs one.
+  pthread_atfork([] { omp_pause_resource_all(omp_pause_soft); }, nullptr, nullptr);
+
+  bind_steps(m);
+  const auto release_gil = nb::call_guard<nb::gil_scoped_release>();
+  nb::class_<Target>(m, "Target")
+      .def("packed_size", [](const Target& target, Index rows,
+                             Index columns) { return target.packed_size(rows, columns); })
+      .def(
+          "pack",
+          [](const Target& target, const Matrix& weight, std::uintptr_t panels, int threads) {
+            target.pack(weight, panels, threads);
+          },
+          release_gil)
+      .def(
+          "run",
+          [](const Target& target, const Program& program, std::vector<std::uintptr_t> addresses,
+             std::vector<Index> numbers, Index sequences, Index length, int threads) {
+            target.run(program,
+                       Call{std::move(addresses), std::move(numbers), sequences, length, threads});
+          },
+          release_gil);
+  m.def("targets", targets);
+}

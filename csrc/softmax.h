@@ -1,0 +1,131 @@
+// Online softmax, and its product with the values, for one tile of queries.
+#pragma once
+
+#include "mask.h"
+#include "tile.h"
+
+namespace qcompile {
+namespace {
+
+// A tile's scores and weights for this many keys stay in the L1 cache.
+constexpr Index kKeyChunk = 512;
+
+// What one query has gathered from the keys so far.
+struct Gathered {
+  float peak;
+  float total;
+  float* values;
+
+  void reset(Index width) {
+    peak = -kInfinity;
+    total = 0;
+    for (Index i = 0; i < width; i += kLanes) write(values + i, Floats{});
+  }
+
+  // Rescales all that was gathered to a peak that is at least as high.
+  QCOMPILE_INLINE void raise_peak(float higher, Index width) {
+    if (higher > peak && total != 0) {
+      const Floats decay = exp2<true>(splat((peak - higher) * kLog2E));
+      total *= decay[0];
+      for (Index i = 0; i < width; i += kLanes) write(values + i, read<Floats>(values + i) * decay);
+    }
+    peak = higher;
+  }
+
+  void merge(Gathered& other, Index width) {
+    const float higher = std::max(peak, other.peak);
+    raise_peak(higher, width);
+    other.raise_peak(higher, width);
+    total += other.total;
+    for (Index i = 0; i < width; ++i) values[i] += other.values[i];
+  }
+
+  QCOMPILE_INLINE void finish(Row output, bool nan_if_empty) const {
+    const float inverse = total != 0 || nan_if_empty ? 1.f / total : 0.f;
+    for (Index i = 0; i < output.size; i += kLanes)
+      output.set(i, read<Floats>(values + i) * inverse);
+  }
+};
+
+// Values as the right operand of a product: panels of channels, summed over keys.
+template <class Dot>
+class ValuePanels {
+ public:
+  ValuePanels(Index keys, Index width, Workspace& workspace)
+      : width(width),
+        stride((round_up(keys, kPanelWidth) / Dot::kPerWord + 1) * kLine),
+        data_(workspace.take<char>(width / kPanelWidth * stride)) {}
+
+  const Index width;
+  const Index stride;
+
+  char* at(Index key) const { return data_ + key / Dot::kPerWord * kLine; }
+
+  // Takes 16 rows, the first of which is `key`.
+  void set_run(Index key, const float* rows) const {
+    const Index size = width, panel_stride = stride;
+    char* line = at(key);
+    for (Index row = 0; row < kPanelWidth; row += Dot::kPerWord, line += kLine) {
+      for (std::size_t i = 0; i < std::size_t(size); i += kLanes) {
+        Floats values[Dot::kPerWord];
+        for (int k = 0; k < Dot::kPerWord; ++k)
+          values[k] = read<Floats>(rows + (row + k) * size + i);
+        write(line + i / kPanelWidth * panel_stride + i % kPanelWidth * 4, Dot::words(values));
+      }
+    }
+  }
+
+ private:
+  char* data_;
+};
+
+template <class Dot>
+class SoftmaxTile {
+ public:
+  explicit SoftmaxTile(float soft_cap) : soft_cap_(soft_cap) {}
+
+  alignas(kLine) float scores[kTileRows][kKeyChunk + kPanelWidth];
+
+  // Turns one row of `scores`, which starts at `keys.begin`, into weights. `score(raw, key)`
+  // finishes the product that was left there.
+  template <class Score>
+  QCOMPILE_INLINE void weigh(Index row, Range keys, const MaskRow mask, Gathered& gathered,
+                             Index width, Score score) {
+    using Element = typename Dot::Element;
+    float* const values = scores[row];
+    const float cap = soft_cap_;
+    Floats peaks = splat(gathered.peak);
+    for (Index i = 0; i < keys.size(); i += kLanes) {
+      Floats x = score(values + i, keys.begin + i);
+      if (cap != 0) x = tanh(x / cap) * cap;
+      x = mask.apply(x, keys.begin + i);
+      write(values + i, x);
+      peaks = max(x, peaks);
+    }
+    gathered.raise_peak(max_lanes(peaks), width);
+
+    const float shift = gathered.peak == -kInfinity ? 0.f : gathered.peak;
+    char* const weights = weights_[row];
+    Floats totals = {};
+    for (Index i = 0; i < keys.size(); i += kLanes) {
+      const Floats weight = exp2<Element::kSize == 4>((read<Floats>(values + i) - shift) * kLog2E);
+      Element::store(weights + i * Element::kSize, weight);
+      totals += weight;
+    }
+    gathered.total += sum_lanes(totals);
+  }
+
+  // Adds the weighted values to `sums`, which has one row of `values.width` per query.
+  void gather(Index rows, Range keys, const ValuePanels<Dot>& values, float* sums) const {
+    multiply_across<Dot>(rows, values.width / kPanelWidth,
+                         {weights_, sizeof weights_[0], values.at(keys.begin), values.stride,
+                          keys.size() / Dot::kPerWord, sums, 4 * values.width, true});
+  }
+
+ private:
+  float soft_cap_;
+  alignas(kLine) char weights_[kTileRows][kKeyChunk * Dot::Element::kSize + kLine];
+};
+
+}  // namespace
+}  // namespace qcompile

@@ -1,0 +1,8 @@
+// Compiled once per instruction set, with QCOMPILE_TARGET and QCOMPILE_ISA_HEADER naming it.
+#include "program.h"
+
+namespace qcompile {
+
+extern const Target QCOMPILE_TARGET{run, packed_size, pack};
+
+}  // namespace qcompile

@@ -1,0 +1,148 @@
+// Threads, and the memory that each keeps between calls.
+#pragma once
+
+#include <omp.h>
+#include <sys/mman.h>
+
+#include <atomic>
+#include <cstdlib>
+#include <memory>
+#include <new>
+#include <thread>
+#include <vector>
+
+#include "simd.h"
+
+namespace qcompile {
+namespace {
+
+struct Range {
+  Index begin;
+  Index end;
+
+  Index size() const { return end - begin; }
+  Range part(Index index, Index count) const {
+    return {begin + size() * index / count, begin + size() * (index + 1) / count};
+  }
+};
+
+// Spins, where OpenMP's barrier makes a system call: a decoding step crosses hundreds.
+class Barrier {
+ public:
+  void wait(int threads) {
+    const unsigned round = round_.load(std::memory_order_relaxed);
+    if (arrived_.fetch_add(1, std::memory_order_acq_rel) == threads - 1) {
+      arrived_.store(0, std::memory_order_relaxed);
+      round_.store(round + 1, std::memory_order_release);
+      return;
+    }
+    for (int spins = 0; round_.load(std::memory_order_acquire) == round;) {
+      // After some tens of microseconds the others may be waiting for this core.
+      if (spins < 50000) {
+        ++spins;
+      } else {
+        std::this_thread::yield();
+      }
+    }
+  }
+
+ private:
+  alignas(64) std::atomic<int> arrived_{0};
+  alignas(64) std::atomic<unsigned> round_{0};
+};
+
+struct Team {
+  struct Shared {
+    Barrier barrier;
+    void* pointer;
+  };
+
+  int index = 0;
+  int size = 1;
+  Shared* shared = nullptr;
+
+  Range share(Index count) const { return Range{0, count}.part(index, size); }
+
+  void wait() const {
+    if (size > 1) shared->barrier.wait(size);
+  }
+
+  // Gives every thread the first one's pointer.
+  template <class Value>
+  Value* broadcast(Value* pointer) const {
+    if (size == 1) return pointer;
+    if (index == 0) shared->pointer = pointer;
+    wait();
+    return static_cast<Value*>(shared->pointer);
+  }
+};
+
+template <class Body>
+void run_team(int threads, Body body) {
+  if (threads == 1) return body(Team{});
+  Team::Shared shared;
+#pragma omp parallel num_threads(threads)
+  body(Team{omp_get_thread_num(), omp_get_num_threads(), &shared});
+}
+
+// Uninitialized memory, valid for this object's scope. A thread's n-th live request reuses its
+// n-th block, so that a warm call takes no page fault.
+class Workspace {
+ public:
+  Workspace() : pool_(thread_pool()), first_(pool_.used) {}
+  Workspace(const Workspace&) = delete;
+
+  ~Workspace() {
+    for (; pool_.used > first_; --pool_.used) {
+      Block& block = pool_.blocks[pool_.used - 1];
+      if (block.size > kLargestKept) block = {};
+    }
+  }
+
+  template <class Value>
+  Value* take(Index count) {
+    if (pool_.used == pool_.blocks.size()) pool_.blocks.emplace_back();
+    Block& block = pool_.blocks[pool_.used++];
+    const Index size = count * Index{sizeof(Value)};
+    if (block.size < size) block = allocate(size);
+    return static_cast<Value*>(block.data.get());
+  }
+
+ private:
+  static constexpr Index kHugePage = 2 << 20;
+  static constexpr Index kLargestKept = 128 << 20;
+
+  struct Free {
+    void operator()(void* data) const { std::free(data); }
+  };
+  struct Block {
+    std::unique_ptr<void, Free> data;
+    Index size = 0;
+  };
+  struct Pool {
+    std::vector<Block> blocks;
+    std::size_t used = 0;
+  };
+
+  static Pool& thread_pool() {
+    static thread_local Pool pool;
+    return pool;
+  }
+
+  static Block allocate(Index size) {
+    const Index alignment = size >= kHugePage / 4 ? kHugePage : 4096;
+    size = round_up(size, alignment);
+    void* data = std::aligned_alloc(alignment, size);
+    if (!data) throw std::bad_alloc();
+#ifdef MADV_HUGEPAGE
+    if (alignment == kHugePage) madvise(data, size, MADV_HUGEPAGE);
+#endif
+    return {std::unique_ptr<void, Free>(data), size};
+  }
+
+  Pool& pool_;
+  std::size_t first_;
+};
+
+}  // namespace
+}  // namespace qcompile

@@ -1,0 +1,5 @@
+"""Graph in, graph out: finds linear layers and attention, and fuses what lies around them.
+
+The passes know no device and no kernel. They expect each node's fake value in
+`meta["example_value"]` and `meta["weight"]` set on the inputs that are a model's weights.
+"""

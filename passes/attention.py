@@ -1,0 +1,227 @@
+"""Finds attention, fused or spelled out, and makes it `nodes.attention`."""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch.fx import Graph, Node
+
+from . import nodes
+from .editing import emit, erase_unused, sole_user
+from .effects import Effects
+from .heads import put_token_major, token_major_source, transposed
+from .linears import parameter_of, product_of
+from .scores import Unsupported, path_to_product, read_scores, scaled
+from .sites import AttentionSite
+from .spellings import call, uncast, viewed
+from .values import (
+    all_equal,
+    broadcasts_to,
+    dtype,
+    equal,
+    has_strides,
+    is_float,
+    is_tensor,
+    number,
+    pin,
+    shape,
+    strides,
+)
+
+
+class _Found(NamedTuple):
+    result: Node
+    query: Node
+    key: Node
+    value: Node
+    scores: nodes.Scores
+    covered: list[Node]
+
+
+def attention_site(node: Node) -> AttentionSite:
+    query, keys, _, _ = node.args
+    assert isinstance(query, nodes.Heads)
+    cache = dtype(keys.pages) if isinstance(keys, nodes.Pages) else None
+    return AttentionSite(shape(query.tensor)[-1], shape(node)[-1], dtype(node), cache)
+
+
+def nearest_weight(node: Node) -> Node | None:
+    """The weight of the linear layer that a node's first operand comes from."""
+    while node.target is not nodes.linear:
+        sources = [source for source in node.all_input_nodes if source.op != "placeholder"]
+        if not sources:
+            return None
+        node = sources[0]
+    return parameter_of(product_of(node).weight)
+
+
+def find_attention(graph: Graph, effects: Effects) -> None:
+    for node in list(graph.nodes):
+        name = "" if node.meta.get("erased") else call(node).name
+        try:
+            found = (
+                _fused(node)
+                if name == "sdpa"
+                else _spelled_out(node)
+                if name == "softmax"
+                else None
+            )
+            if found is not None:
+                _make_attention(found, effects)
+        except Unsupported as reason:
+            node.meta["left"] = "attention", nearest_weight(node), str(reason)
+
+
+def _fused(node: Node) -> _Found:
+    query, key, value, mask, dropout, causal, scale = call(node).args
+    _check_operands(node, query, key, value)
+    if number(dropout) != 0:
+        raise Unsupported("dropout is active")
+    scale = pin(query, -1) ** -0.5 if scale is None else number(scale)
+    if scale is None or not isinstance(causal, bool):
+        raise Unsupported("the scale or causality changes between calls")
+    if mask is not None and (
+        causal or not (is_float(mask) or (is_tensor(mask) and dtype(mask) is torch.bool))
+    ):
+        raise Unsupported("the mask is of an unusual kind")
+    masks = {} if mask is None else {"keep" if dtype(mask) is torch.bool else "bias": mask}
+    return _Found(node, query, key, value, nodes.Scores(scale, causal=causal)._replace(**masks), [])
+
+
+def _spelled_out(softmax: Node) -> _Found | None:
+    source, dim = call(softmax).args
+    path = path_to_product(source)
+    if path is None or dim not in (-1, len(shape(source)) - 1):
+        return None
+    after = [softmax]
+    while (user := sole_user(after[-1])) is not None and uncast(user) is not user:
+        after.append(user)
+    if any(len(node.users) > 1 for node in (*path, *after)):
+        raise Unsupported("the attention weights or scores are returned or used again")
+    name, args = call(user)
+    if name == "dropout":
+        raise Unsupported("dropout is active")
+    if (
+        user is None
+        or name != "matmul"
+        or args[0] is not after[-1]
+        or call(path[0]).name != "matmul"
+    ):
+        raise Unsupported("the softmax is not directly between two matrix products")
+
+    (query, keys), value, scale = call(path[0]).args, args[1], 1.0
+    _check_operands(user, query, keys, value)
+    covered = [*path, *after]
+    while (product := scaled(keys)) is not None:
+        covered.append(keys)
+        keys, scale = product[0], scale * product[1]
+    key = transposed(keys, -1, -2) or emit(user, "transpose", keys, -1, -2)
+    scores = read_scores(path, user)
+    return _Found(user, query, key, value, scores._replace(scale=scores.scale * scale), covered)
+
+
+def _check_operands(*tensors: Node) -> None:
+    if not all(map(is_float, tensors)):
+        raise Unsupported("needs plain float32, bfloat16 or float16 tensors")
+    if {len(shape(x)) for x in tensors} not in ({3}, {4}):
+        raise Unsupported("needs operands of 3 or 4 dimensions")
+
+
+def _make_attention(found: _Found, effects: Effects) -> None:
+    result, query, key, value, scores, covered = found
+    if not effects.can_move(covered, result):
+        raise Unsupported("a tensor is changed in place between its steps")
+    if len(shape(result)) == 3:
+        query, key, value, bias, keep = (
+            emit(result, "unsqueeze", x, 1) if x is not None and len(shape(x)) == 3 else x
+            for x in (query, key, value, scores.bias, scores.keep)
+        )
+        scores = scores._replace(bias=bias, keep=keep)
+    _check_shapes(query, key, value, scores)
+
+    def reachable(node: Node) -> bool:
+        return effects.can_move([node], result)
+
+    query = _uncopied(query, reachable)
+    if (product := scaled(query)) is not None and reachable(query) and product[1] > 0:
+        query, scores = product[0], scores._replace(scale=scores.scale * product[1])
+    key, value = _uncopied(key, reachable), _uncopied(value, reachable)
+    shared = _unrepeated(key, reachable), _unrepeated(value, reachable)
+    if shape(shared[0])[1] == shape(shared[1])[1]:
+        key, value = (_uncopied(x, reachable) for x in shared)
+    keys = _pages(key, value, reachable) or (_heads(key, reachable), _heads(value, reachable))
+    arguments = _heads(query, reachable), keys, scores, dtype(result)
+    if put_token_major(result, nodes.attention, *arguments) is None:
+        raise Unsupported("the result has an unusual layout")
+    erase_unused([query, key, value])
+
+
+def _check_shapes(query: Node, key: Node, value: Node, scores: nodes.Scores) -> None:
+    heads, key_heads, value_heads = (pin(x, 1) for x in (query, key, value))
+    sizes = [pin(x, 3) for x in (query, key, value)]
+    batch, _, tokens, _ = shape(query)
+    masks = [mask for mask in (scores.bias, scores.keep) if mask is not None]
+    if (
+        not all(equal(shape(x)[0], batch) for x in (key, value))
+        or 0 in (*sizes, heads, key_heads)
+        or key_heads != value_heads
+        or heads % key_heads
+        or not all(broadcasts_to(mask, (batch, heads, tokens, shape(key)[2])) for mask in masks)
+    ):
+        raise Unsupported("the operands broadcast against each other")
+
+
+def _uncopied(node: Node, reachable: Any) -> Node:
+    while call(node).name == "copy" or uncast(node) is not node:
+        if not reachable(node):
+            break
+        node = call(node).args[0]
+    return node
+
+
+def _unrepeated(node: Node, reachable: Any) -> Node:
+    """The tensor whose heads `node` repeats for grouped queries, or else `node`."""
+    name, args = call(node)
+    batch, _, tokens, size = shape(node)
+    if name == "repeat_interleave" and args[2] in (1, -3) and isinstance(args[1], int):
+        return args[0] if reachable(node) else node
+    if (
+        name != "reshape"
+        or call(args[0]).name != "expand"
+        or len(shape(args[0])) != 5
+        or not reachable(node)
+    ):
+        return node
+    expanded = args[0]
+    source = viewed(viewed(expanded) or expanded)
+    if (
+        source is None
+        or len(shape(source)) != 4
+        or not all_equal(shape(source), (batch, shape(expanded)[1], tokens, size))
+    ):
+        return node
+    steps = strides(source)
+    repeats = all_equal(shape(expanded)[3:], (tokens, size)) and has_strides(
+        expanded, (*steps[:2], 0, *steps[2:])
+    )
+    return source if repeats and equal(shape(expanded)[0], batch) else node
+
+
+def _pages(key: Node, value: Node, reachable: Any) -> nodes.Pages | None:
+    if call(key).name != "getitem" or call(value).name != "getitem":
+        return None
+    read = call(key).args[0]
+    if call(read).name != "cache_read" or (key.args, value.args) != ((read, 0), (read, 1)):
+        return None
+    return nodes.Pages(*call(read).args) if all(map(reachable, (read, key, value))) else None
+
+
+def _heads(node: Node, reachable: Any) -> nodes.Heads:
+    """Takes in the rotary embedding, unless something else needs its result too."""
+    rotary, passed = token_major_source(node) or (node, [])
+    if rotary.target is nodes.rotary and all(
+        len(x.users) <= 1 and reachable(x) for x in (rotary, *passed)
+    ):
+        heads = rotary.args[0]
+        assert isinstance(heads, nodes.Heads)
+        return heads
+    return nodes.Heads(node)

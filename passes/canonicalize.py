@@ -1,0 +1,24 @@
+"""Turns many spellings into the few nodes of `nodes`."""
+
+from torch.fx import Graph
+
+from . import norms, rotaries
+from .activations import find_activations
+from .attention import find_attention
+from .decompose import decompose
+from .effects import Effects
+from .linears import find_linears
+from .patterns import apply_rules
+from .simplify import simplify
+
+
+def canonicalize(graph: Graph) -> None:
+    """Rewrites in place. A site that must stay as written gets its reason in `meta["left"]`."""
+    decompose(graph)
+    simplify(graph)
+    effects = Effects(graph)
+    find_activations(graph, effects)
+    find_linears(graph, effects)
+    apply_rules(graph, [*norms.RULES, *rotaries.RULES], effects)
+    find_attention(graph, effects)
+    simplify(graph)

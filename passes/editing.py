@@ -1,0 +1,87 @@
+"""Adding, replacing and removing nodes while keeping each one's example value."""
+
+import operator
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from torch.fx import Graph, Node
+from torch.fx.node import map_arg
+
+from . import nodes
+from .effects import written
+from .spellings import UNKNOWN, call
+from .values import SYMBOLIC, example
+
+
+def evaluate(node: Node) -> None:
+    """Computes a new node's example value from its inputs'."""
+    args, kwargs = map_arg((node.args, node.kwargs), example)
+    assert isinstance(args, tuple)
+    assert isinstance(kwargs, dict)
+    if isinstance(node.target, str):
+        node.meta["example_value"] = getattr(args[0], node.target)(*args[1:], **kwargs)
+    else:
+        node.meta["example_value"] = node.target(*args, **kwargs)
+
+
+def emit(before: Node, target: str | Callable[..., Any], *args: Any, value: Any = None) -> Node:
+    """Adds a call of a tensor method or a function. `value` is its example, if that is known."""
+    with before.graph.inserting_before(before):
+        node = before.graph.create_node(
+            "call_method" if isinstance(target, str) else "call_function", target, args
+        )
+    if value is None:
+        evaluate(node)
+    else:
+        node.meta["example_value"] = value
+    return node
+
+
+def replace(old: Node, new: Node) -> None:
+    old.replace_all_uses_with(new)
+    erase_unused([old])
+
+
+def substitute(old: Node, target: Callable[..., Any], *args: Any) -> Node:
+    """Replaces a node with a call that gives the same value, laid out the same way."""
+    new = emit(old, target, *args, value=example(old))
+    old.replace_all_uses_with(new)
+    erase(old)
+    return new
+
+
+def erase(node: Node) -> None:
+    sources = node.all_input_nodes
+    node.graph.erase_node(node)
+    node.meta["erased"] = True
+    erase_unused(sources)
+
+
+def erase_unused(candidates: Iterable[Node]) -> None:
+    for node in candidates:
+        if not node.users and not node.meta.get("erased") and is_pure(node):
+            erase(node)
+
+
+def is_pure(node: Node) -> bool:
+    """Whether a node is known to do nothing but give its value. Unknown ones may be random."""
+    if node.op not in ("call_function", "call_method") or written(node) != []:
+        return False
+    if node.target in nodes.CANONICAL or node.target is operator.getitem:
+        return True
+    found = call(node)
+    if found is UNKNOWN:
+        return isinstance(example(node), SYMBOLIC)
+    return found.name != "dropout" and not (found.name == "sdpa" and found.args[4])
+
+
+def copy_graph(graph: Graph) -> tuple[Graph, dict[Node, Node]]:
+    """A copy to rewrite, and each node's counterpart in it."""
+    copy = Graph()
+    copies: dict[Node, Node] = {}
+    copy.output(copy.graph_copy(graph, copies))
+    return copy, copies
+
+
+def sole_user(node: Node) -> Node | None:
+    return next(iter(node.users)) if len(node.users) == 1 else None

@@ -1,0 +1,175 @@
+"""The canonical nodes. Each is a plain function that computes its meaning in float."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+Value = Any
+"""A node while the graph is rewritten, and that node's value when it runs."""
+
+ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
+    "relu": F.relu,
+    "gelu": F.gelu,
+    "gelu_tanh": lambda x: F.gelu(x, approximate="tanh"),
+    "silu": F.silu,
+    "quick_gelu": lambda x: x * torch.sigmoid(1.702 * x),
+}
+
+
+class Norm(NamedTuple):
+    """LayerNorm if `centered`, else RMSNorm, over the last dimension."""
+
+    centered: bool
+    epsilon: float
+    dtype: torch.dtype
+    weight: Value = None
+    weight_offset: float = 0.0
+    bias: Value = None
+
+
+class Product(NamedTuple):
+    """`x @ weight.T + bias`. Lowering may swap the weight for a constant and set `multiply`."""
+
+    weight: Value
+    bias: Value
+    dtype: torch.dtype
+    multiply: Value = None
+
+
+class Branch(NamedTuple):
+    """`activation(product) * gate + residual`."""
+
+    product: Product
+    dtype: torch.dtype
+    activation: str | None = None
+    gate: Product | None = None
+    residual: Value = None
+
+
+class Heads(NamedTuple):
+    """A [batch, heads, tokens, size] tensor, with the rotary embedding still to be applied to it."""
+
+    tensor: Value
+    cos: Value = None
+    sin: Value = None
+
+
+class Pages(NamedTuple):
+    """The arguments of `torch.ops.qcompile.cache_read`."""
+
+    pages: Value
+    scales: Value
+    block_table: Value
+    layer: int
+    length: Value
+    dtype: torch.dtype
+
+
+class Scores(NamedTuple):
+    """`where(keep, cap(scale * q @ k.T) + bias, fill)`, with `causal` hiding keys past the query."""
+
+    scale: float
+    soft_cap: float = 0.0
+    bias: Value = None
+    keep: Value = None
+    fill: float = -math.inf
+    causal: bool = False
+    nan_if_empty: bool = False
+    """Whether a row of -inf gives NaN, as softmax does, rather than zero."""
+
+
+def activation(x: Tensor, name: str) -> Tensor:
+    return ACTIVATIONS[name](x)
+
+
+def norm(x: Tensor, spec: Norm) -> Tensor:
+    weight = None if spec.weight is None else spec.weight.float()
+    if weight is not None and spec.weight_offset:
+        weight = weight + spec.weight_offset
+    bias = None if spec.bias is None else spec.bias.float()
+    if spec.centered:
+        return F.layer_norm(x.float(), x.shape[-1:], weight, bias, spec.epsilon).to(spec.dtype)
+    y = F.rms_norm(x.float(), x.shape[-1:], weight, spec.epsilon)
+    return (y if bias is None else y + bias).to(spec.dtype).contiguous()
+
+
+def linear(x: Tensor, product: Product) -> Tensor:
+    weight, bias, dtype, multiply = product
+    if multiply is None:
+        return F.linear(x.to(dtype), weight.to(dtype), None if bias is None else bias.to(dtype))
+    y: Tensor = multiply(x, weight, bias)
+    return y.to(dtype).contiguous()
+
+
+def fused_linear(x: Tensor, spec: Norm | None, branches: Sequence[Branch]) -> list[Tensor]:
+    """Each branch's result, and then the normalized input if there is a norm."""
+    if spec is not None:
+        x = norm(x, spec)
+    results = []
+    for branch in branches:
+        y = linear(x, branch.product)
+        if branch.activation is not None:
+            y = activation(y, branch.activation)
+        if branch.gate is not None:
+            y = y * linear(x, branch.gate)
+        if branch.residual is not None:
+            y = y + branch.residual
+        results.append(y.to(branch.dtype).contiguous())
+    return results if spec is None else [*results, x]
+
+
+def _turned(heads: Heads) -> Tensor:
+    x: Tensor = heads.tensor
+    if heads.cos is None:
+        return x
+    half = heads.cos.shape[-1] // 2
+    low, high, rest = x[..., :half], x[..., half : 2 * half], x[..., 2 * half :]
+    turned = x[..., : 2 * half] * heads.cos + torch.cat([-high, low], -1) * heads.sin
+    return torch.cat([turned, rest], -1)
+
+
+def rotary(heads: Heads, dtype: torch.dtype) -> Tensor:
+    """Returns [batch, tokens, heads, size]."""
+    return _turned(heads).transpose(1, 2).to(dtype).contiguous()
+
+
+def attention(
+    query: Heads, keys: tuple[Heads, Heads] | Pages, scores: Scores, dtype: torch.dtype
+) -> Tensor:
+    """Returns [batch, tokens, heads, size]. Consecutive query heads share a key head."""
+    q = _turned(query).to(dtype)
+    pair = torch.ops.qcompile.cache_read(*keys) if isinstance(keys, Pages) else map(_turned, keys)
+    k, v = (x.to(dtype) for x in pair)
+    if scores.soft_cap or scores.nan_if_empty:
+        k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], 1) for x in (k, v))
+        y = _softmax(q @ k.mT, scores).to(dtype) @ v
+    else:
+        mask = scores.keep if scores.bias is None else scores.bias
+        y = F.scaled_dot_product_attention(
+            q,
+            k,
+            v,
+            mask,
+            is_causal=scores.causal,
+            scale=scores.scale,
+            enable_gqa=q.shape[1] != k.shape[1],
+        )
+    return y.transpose(1, 2).contiguous()
+
+
+def _softmax(products: Tensor, scores: Scores) -> Tensor:
+    x = products.float() * scores.scale
+    if scores.soft_cap:
+        x = torch.tanh(x / scores.soft_cap) * scores.soft_cap
+    if scores.bias is not None:
+        x = x + scores.bias
+    if scores.keep is not None:
+        x = torch.where(scores.keep, x, scores.fill)
+    return x.softmax(-1)
+
+
+CANONICAL = frozenset({activation, norm, linear, fused_linear, rotary, attention})

@@ -1,0 +1,202 @@
+"""The operators that the passes understand, however a graph spells them.
+
+A spelling is the name of a function in torch or `operator`, of a tensor method, or of an ATen
+operator. Its row gives the canonical name and a signature that puts the arguments in order. A
+call that does not fit the signature (`alpha=2`, `out=`) is not understood, and so runs as written.
+"""
+
+import operator
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch.fx import Node
+
+from .values import dtype, example, is_float, is_tensor, storage
+
+
+class Call(NamedTuple):
+    name: str
+    args: tuple[Any, ...]
+
+
+UNKNOWN = Call("", ())
+
+
+def _unary(input: Any) -> tuple[Any, ...]:
+    return (input,)
+
+
+def _binary(input: Any, other: Any) -> tuple[Any, ...]:
+    return input, other
+
+
+def _first(input: Any, *_: Any, **__: Any) -> tuple[Any, ...]:
+    """For operators whose result's shape, strides and dtype say all that matters."""
+    return (input,)
+
+
+def _rectifier(input: Any, inplace: bool = False) -> tuple[Any, ...]:
+    return (input,)
+
+
+_ROWS: list[tuple[str, str, Callable[..., tuple[Any, ...]]]] = [
+    ("add", "add iadd add_", _binary),
+    ("sub", "sub isub sub_ subtract", _binary),
+    ("mul", "mul imul mul_ multiply", _binary),
+    ("div", "div div_ truediv itruediv divide true_divide", _binary),
+    ("pow", "pow", lambda input, exponent: (input, exponent)),
+    ("pow", "square", lambda input: (input, 2)),
+    *[(name, name, _unary) for name in ("neg", "exp", "erf", "tanh", "sigmoid", "sqrt", "rsqrt")],
+    ("relu", "relu relu_", _rectifier),
+    ("silu", "silu silu_", _rectifier),
+    ("gelu", "gelu", lambda input, approximate="none": (input, approximate)),
+    ("mean", "mean", lambda input, dim, keepdim=False: (input, dim, keepdim)),
+    ("softmax", "softmax _softmax", lambda input, dim, *_, dtype=None, _stacklevel=3: (input, dim)),
+    ("dropout", "dropout", lambda input, p=0.5, training=True, inplace=False: (input, p, training)),
+    ("masked_fill", "masked_fill masked_fill_", lambda input, mask, value: (input, mask, value)),
+    ("where", "where", lambda condition, input, other: (condition, input, other)),
+    ("cat", "cat concat concatenate", lambda tensors, dim=0: (tensors, dim)),
+    ("cast", "to type type_as float half bfloat16 _to_copy", _first),
+    ("copy", "contiguous clone", _first),
+    ("reshape", "view reshape view_as reshape_as flatten unflatten squeeze unsqueeze", _first),
+    ("expand", "expand expand_as", _first),
+    ("repeat_interleave", "repeat_interleave", lambda input, repeats, dim: (input, repeats, dim)),
+    ("transpose", "transpose swapaxes permute movedim t numpy_T", _first),
+    ("slice", "narrow select slice split chunk unbind split_with_sizes", _first),
+    ("getitem", "getitem", _binary),
+    ("linear", "linear", lambda input, weight, bias=None: (input, weight, bias)),
+    ("addmm", "addmm", lambda input, mat1, mat2: (input, mat1, mat2)),
+    ("matmul", "matmul mm bmm", _binary),
+    ("einsum", "einsum", lambda equation, *operands: (equation, *operands)),
+    (
+        "layer_norm",
+        "layer_norm",
+        lambda input, normalized_shape, weight=None, bias=None, eps=1e-5, cudnn_enable=True: (
+            (input, normalized_shape, weight, bias, eps)
+        ),
+    ),
+    (
+        "rms_norm",
+        "rms_norm",
+        lambda input, normalized_shape, weight=None, eps=None: (input, normalized_shape, weight, eps),
+    ),
+    (
+        "sdpa",
+        "scaled_dot_product_attention",
+        lambda query, key, value, attn_mask=None, dropout_p=0.0, is_causal=False, scale=None,
+        enable_gqa=False: (query, key, value, attn_mask, dropout_p, is_causal, scale),
+    ),
+    ("cache_append", "qcompile.cache_append", lambda *args: args),
+    ("cache_read", "qcompile.cache_read", lambda *args: args),
+]  # fmt: skip
+_SPELLINGS = {word: (name, order) for name, words, order in _ROWS for word in words.split()}
+
+_NAMESPACES = (torch, torch.nn.functional, operator, torch.Tensor)
+_IN_PLACE_OPERATORS = frozenset(
+    [
+        "iadd",
+        "isub",
+        "imul",
+        "itruediv",
+        "ifloordiv",
+        "imod",
+        "ipow",
+        "imatmul",
+        "iand",
+        "ior",
+        "ixor",
+        "ilshift",
+        "irshift",
+        "setitem",
+        "__setitem__",
+        "__iadd__",
+        "__isub__",
+        "__imul__",
+        "__itruediv__",
+        "__iand__",
+        "__ior__",
+        "__ixor__",
+    ]
+)
+VIEWS = frozenset({"reshape", "expand", "transpose", "slice", "getitem"})
+
+
+def spelling(node: Node) -> str | None:
+    """The operator's name, if it is one of torch's or Python's own or a registered operator."""
+    target = node.target
+    if node.op == "call_method":
+        return str(target)
+    if node.op != "call_function":
+        return None
+    if target is getattr:
+        return "t" if node.args[1] in ("T", "mT") else "getattr"
+    if (packet := getattr(target, "overloadpacket", target)) and hasattr(packet, "overloads"):
+        return str(packet).removeprefix("aten.")
+    name = getattr(target, "__name__", "")
+    return name if any(getattr(space, name, None) is target for space in _NAMESPACES) else None
+
+
+def is_in_place(node: Node) -> bool:
+    """Whether the operator's spelling says that it overwrites its first argument."""
+    word = spelling(node) or ""
+    if word in _IN_PLACE_OPERATORS or node.kwargs.get("inplace") is True:
+        return True
+    if getattr(node.target, "__module__", "") == "torch.nn.functional" and node.args:
+        # The flag may be positional, in which case the result is the argument itself.
+        first = node.args[0]
+        return word != "dropout" and is_tensor(first) and example(first) is example(node)
+    return word.endswith("_") and not word.endswith("__") and word not in ("and_", "or_", "not_")
+
+
+def overwrites_temporary(node: Node) -> bool:
+    """Whether an in-place operator changes a value that nothing else can see."""
+    target = node.args[0] if node.args else None
+    if not is_tensor(target) or target.op != "call_function" or len(target.users) > 1:
+        return False
+    if target.target is operator.getitem and not is_tensor(target.args[0]):
+        return False
+    return all(
+        storage(source) is not storage(target)
+        for source in filter(is_tensor, target.all_input_nodes)
+    )
+
+
+def call(node: object) -> Call:
+    """A node's canonical name and arguments, or UNKNOWN."""
+    if not isinstance(node, Node) or (row := _SPELLINGS.get(spelling(node) or "")) is None:
+        return UNKNOWN
+    name, order = row
+    if node.op == "call_method" and name == "where":
+        return UNKNOWN
+    if is_in_place(node) and not overwrites_temporary(node):
+        return UNKNOWN
+    try:
+        args = order(*node.args, **node.kwargs)
+    except TypeError:
+        return UNKNOWN
+    # view(dtype) reinterprets the bits.
+    if name == "reshape" and not (is_tensor(args[0]) and dtype(args[0]) is dtype(node)):
+        return UNKNOWN
+    return Call(name, args)
+
+
+def viewed(node: Node) -> Node | None:
+    """The tensor that `node` is a view of, one step back."""
+    name, args = call(node)
+    if name not in VIEWS or not is_tensor(node):
+        return None
+    source = args[0]
+    if not is_tensor(source) and call(source).name == "slice":
+        source = call(source).args[0]
+    return source if is_tensor(source) and storage(source) is storage(node) else None
+
+
+def uncast(value: Any) -> Any:
+    """Looks through conversions from one floating-point type to another."""
+    while is_float(value) and (found := call(value)).name == "cast":
+        source = found.args[0]
+        if not is_float(source) or example(source).device != example(value).device:
+            break
+        value = source
+    return value

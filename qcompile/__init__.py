@@ -1,0 +1,39 @@
+"""A `torch.compile` backend that runs PyTorch models in int8, with no calibration."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from .auditing import audit as audit
+    from .config import Config as Config
+    from .constants.store import refresh as refresh
+    from .explaining import explain as explain
+    from .in_place import compile as compile
+    from .in_place import uncompile as uncompile
+    from .kernels.interface import Kernel as Kernel
+    from .kernels.registry import register_kernel as register_kernel
+    from .report import Report as Report
+
+# Loaded on first use: Dynamo, sympy and transformers take seconds to import.
+_MODULES = {
+    "Config": "config",
+    "Kernel": "kernels.interface",
+    "Report": "report",
+    "audit": "auditing",
+    "compile": "in_place",
+    "explain": "explaining",
+    "refresh": "constants.store",
+    "register_kernel": "kernels.registry",
+    "uncompile": "in_place",
+}
+__all__ = list(_MODULES)
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _MODULES:
+        raise AttributeError(f"module 'qcompile' has no attribute {name!r}")
+    return getattr(importlib.import_module(f".{_MODULES[name]}", __name__), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,0 +1,34 @@
+"""Measures each site's error on the user's own inputs."""
+
+from typing import Any
+
+import torch
+
+from .binder import auditing
+from .config import Config
+from .explaining import explain
+from .in_place import CompiledForward, is_compiled
+from .records import Record
+from .report import Report
+from .torch_internals import is_torch_compiled, unwrap
+
+
+def audit(model: Any, /, *args: Any, **kwargs: Any) -> Report:
+    """Calls the model once in float, and gives each kernel the same input as the site it replaces.
+
+    A model that is not compiled is audited with the options it last ran under, or the defaults.
+    """
+    module = unwrap(model)
+    records = Record.of(module)
+    run = model
+    if not is_torch_compiled(model) and not is_compiled(model):
+        run = CompiledForward(module, module, records[-1].planner.config if records else Config())
+    token = auditing.set(True)
+    try:
+        with torch.no_grad():
+            run(*args, **kwargs)
+        return explain(module)
+    finally:
+        auditing.reset(token)
+        for record in Record.of(module):
+            record.errors.clear()

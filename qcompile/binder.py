@@ -1,0 +1,162 @@
+"""Supplies a graph's constants on each call, since Dynamo shares a graph between instances."""
+
+import functools
+import logging
+import operator
+import warnings
+import weakref
+from collections.abc import Callable, Sequence
+from contextvars import ContextVar
+from typing import Any
+
+from torch import Tensor, nn
+
+from . import naming
+from .constants.store import fold
+from .constants.watch import LOCK, Watch
+from .explaining import explain
+from .parsing import nearest
+from .planning import Plan, Planner
+from .records import Record, clock
+from .torch_internals import address, dotted, is_marked, needs_eager_numerics
+
+auditing: ContextVar[bool] = ContextVar("auditing", default=False)
+_log = logging.getLogger("qcompile")
+
+
+def _picker(positions: Sequence[int]) -> Callable[[Sequence[Any]], Sequence[Any]]:
+    if len(positions) > 1:
+        return operator.itemgetter(*positions)
+    return lambda values: [values[position] for position in positions]
+
+
+class _Binding:
+    """One set of weights, and the constants that they had at an epoch."""
+
+    def __init__(self, record: Record) -> None:
+        self.record = record
+        places = [record.planner.places[i] for i in record.plan.folds]
+        self.pick_folded = _picker(sorted({p.weight for p in places if p.weight is not None}))
+        self.current: tuple[int, list[Any]] = -1, []
+        self.identity: list[tuple[int, int]] = []
+        self.references: list[Any] = []
+
+    def release(self) -> None:
+        self.current = -1, []
+
+    def update(self, weights: Sequence[Tensor]) -> list[Any]:
+        planner, plan = self.record.planner, self.record.plan
+        entries = []
+        for index in plan.folds:
+            place, kernel = planner.places[index], plan.routes[index].kernel
+            assert kernel is not None
+            assert place.weight is not None
+            assert place.view is not None
+            cache_dir = planner.config.for_device(place.device.type).cache_dir
+            entries.append(fold(weights[place.weight], place.view, kernel, cache_dir))
+            entries[-1].users.add(self)
+        self.record.note(entries)
+        self.record.weights = [weakref.ref(weight) for weight in weights]
+        constants = [entry.constant for entry in entries]
+        self.current = Watch.epoch, constants
+        return constants
+
+
+class Binder:
+    def __init__(
+        self,
+        planner: Planner,
+        as_written: Callable[..., Any],
+        model: Callable[[], nn.Module | None],
+    ) -> None:
+        self._planner = planner
+        self._as_written = as_written
+        self._model = model
+        self._attributes = planner.captured.attributes
+        self._pick_weights = _picker(planner.weights)
+        self._bindings: dict[tuple[int, ...], _Binding] = {}
+
+    def __call__(self, *args: Any) -> Any:
+        if needs_eager_numerics():
+            return self._as_written(*args)
+        inputs = args + self._attributes
+        weights = self._pick_weights(inputs)
+        binding = self._bindings.get(tuple(map(address, weights)))
+        epoch, constants = (-1, []) if binding is None else binding.current
+        # The marks come first: another thread raises the epoch before it marks.
+        if (
+            binding is None
+            or not all(map(is_marked, binding.pick_folded(weights)))
+            or epoch != Watch.epoch
+        ):
+            del constants
+            binding, constants = self._bind(weights, binding)
+        record = binding.record
+        record.last_call = next(clock)
+        run = _comparison(record).run if auditing.get() else record.plan.run
+        return self._as_written(*args) if run is None else run(*inputs, *constants)
+
+    def _bind(
+        self, weights: Sequence[Tensor], binding: _Binding | None
+    ) -> tuple[_Binding, list[Any]]:
+        with LOCK:
+            binding = binding or self._bindings.get(tuple(map(address, weights)))
+            if binding is not None:
+                return binding, binding.update(weights)
+            model = self._model()
+            binding = _Binding(Record(self._planner, self._plan(weights, model), weights, model))
+            constants = binding.update(weights)
+            # Only now, because watching a mapped weight moves it.
+            self._keep(binding, weights)
+            if model is not None and _log.isEnabledFor(logging.INFO):
+                _log.info("%s", explain(model))
+            return binding, constants
+
+    def _keep(self, binding: _Binding, weights: Sequence[Tensor]) -> None:
+        """Keeps a binding until one of its weights' storages is freed or gets other memory."""
+        key, storages = tuple(map(address, weights)), [w.untyped_storage() for w in weights]
+        binding.identity = [
+            (id(s), w.storage_offset()) for s, w in zip(storages, weights, strict=True)
+        ]
+        for old_key, old in list(self._bindings.items()):
+            if old.identity == binding.identity:
+                self._bindings.pop(old_key, None)
+        drop = functools.partial(_drop, weakref.ref(self), key)
+        binding.references = [weakref.ref(storage, drop) for storage in storages]
+        self._bindings[key] = binding
+
+    def _plan(self, weights: Sequence[Tensor], model: nn.Module | None) -> Plan:
+        planner = self._planner
+        names = {} if model is None else naming.tensor_names(model)
+        skipped = set()
+        for index, place in enumerate(planner.places):
+            if place.weight is not None:
+                aliases = names.get(id(weights[place.weight])) or [
+                    dotted(planner.paths[place.weight])
+                ]
+                if naming.is_skipped(
+                    place.kind, aliases, planner.config.for_device(place.device.type).skip
+                ):
+                    skipped.add(index)
+        if model is not None and weights:
+            for glob in naming.unmatched(
+                model, planner.config.for_device(weights[0].device.type).skip
+            ):
+                hint = nearest(glob, dict(model.named_modules()))
+                warnings.warn(f'skip="{glob}" matches no module{hint}', stacklevel=1)
+        return planner.plan(frozenset(skipped))
+
+
+def _drop(binder: "weakref.ref[Binder]", key: tuple[int, ...], _: object) -> None:
+    if (alive := binder()) is not None:
+        alive._bindings.pop(key, None)
+
+
+def _comparison(record: Record) -> Plan:
+    def compare(place: int, result: Tensor, expected: Tensor) -> None:
+        error = (result.double() - expected.double()).square().sum()
+        record.errors.setdefault(place, []).append(
+            (float(error), float(expected.double().square().sum()))
+        )
+
+    return record.planner.plan_comparison(record.plan, compare)

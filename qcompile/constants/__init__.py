@@ -1,0 +1,1 @@
+"""Folds each weight into its kernel's constant once, and again only when it changes."""

@@ -1,0 +1,1 @@
+"""The kernel interface, selection, and one module or folder per provider."""

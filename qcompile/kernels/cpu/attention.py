@@ -1,0 +1,21 @@
+"""Tiled attention with an int8 or a float query-key product."""
+
+from ...passes.sites import AttentionSite
+from ..interface import Refusal, refuse_dtype
+from .native import NativeKernel
+
+
+class NativeAttention(NativeKernel):
+    kind = "attention"
+
+    def __init__(self, isa: str, attention_dtype: str) -> None:
+        self.isa = isa
+        self.name = f"cpu_attention_{attention_dtype}_{isa}"
+        self.format = attention_dtype
+        self.policy = {"attention_dtype": attention_dtype}
+
+    def can_implement(self, site: AttentionSite) -> Refusal | None:
+        # Wider heads' tiles would not stay in the L1 cache, and ATen's blocked product is faster.
+        if (size := max(site.head_size, site.value_size)) > 512:
+            return Refusal(f"needs heads of at most 512 channels, got {size}")
+        return refuse_dtype(site)

@@ -1,0 +1,44 @@
+"""Memory for packed weights. Reading them is bound by the TLB unless they lie in huge pages."""
+
+import contextlib
+import mmap
+import threading
+import weakref
+
+import torch
+from torch import Tensor
+
+_SLAB = 64 << 20
+
+
+def anonymous_pages(size: int) -> mmap.mmap:
+    """Address space that takes memory only where it is written."""
+    # Python names MAP_NORESERVE only from 3.13 on.
+    pages = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | getattr(mmap, "MAP_NORESERVE", 0x4000))
+    # A kernel without transparent huge pages refuses the advice.
+    with contextlib.suppress(OSError, AttributeError):
+        pages.madvise(mmap.MADV_HUGEPAGE)
+    return pages
+
+
+class _Slabs:
+    """Hands out consecutive runs of pages, since most weights are smaller than one huge page."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._slab: mmap.mmap | None = None
+        self._used = 0
+
+    def allocate(self, size: int) -> Tensor:
+        rounded = -(-size // mmap.PAGESIZE) * mmap.PAGESIZE
+        with self._lock:
+            if self._slab is None or self._used + rounded > len(self._slab):
+                self._slab, self._used = anonymous_pages(max(rounded, _SLAB)), 0
+            slab, start = self._slab, self._used
+            self._used += rounded
+        run = memoryview(slab)[start : start + size]
+        weakref.finalize(run, slab.madvise, mmap.MADV_DONTNEED, start, rounded).atexit = False
+        return torch.frombuffer(run, dtype=torch.uint8)
+
+
+allocate = _Slabs().allocate

@@ -1,0 +1,54 @@
+"""Loads the native module, and says which of its instruction sets can run."""
+
+import functools
+import importlib
+from typing import Any
+
+import torch
+
+from ...config import INSTRUCTION_SETS
+from ..interface import Device, Kernel, Refusal
+
+
+@functools.cache
+def module() -> Any:
+    """csrc/module.cpp. Loaded after torch, so that both use torch's OpenMP threads."""
+    return importlib.import_module("._native", __package__)
+
+
+@functools.cache
+def targets() -> dict[str, Any]:
+    return dict(module().targets())
+
+
+def describe_cpu(isa_cap: str | None) -> Device:
+    try:
+        return Device("cpu", instruction_sets=tuple(targets()), isa_cap=isa_cap)
+    except ImportError as error:
+        return Device("cpu", isa_cap=isa_cap, native_error=str(error))
+
+
+@functools.cache
+def element_type(dtype: torch.dtype) -> Any:
+    return module().Type[str(dtype).removeprefix("torch.")]
+
+
+class NativeKernel(Kernel):
+    """A kernel that is a step of a native program, and can share one with its neighbours."""
+
+    isa: str
+
+    @property
+    def target(self) -> Any:
+        return targets()[self.isa]
+
+    def is_supported(self, device: Device) -> Refusal | None:
+        if device.native_error is not None:
+            return Refusal(f"the native module did not load: {device.native_error}")
+        if self.isa not in device.instruction_sets:
+            return Refusal(f"this CPU lacks {self.isa}")
+        if device.isa_cap and INSTRUCTION_SETS.index(self.isa) < INSTRUCTION_SETS.index(
+            device.isa_cap
+        ):
+            return Refusal(f"QCOMPILE_ISA caps the instruction set at {device.isa_cap}")
+        return None

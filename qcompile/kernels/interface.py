@@ -1,0 +1,94 @@
+"""What a kernel is."""
+
+import hashlib
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, NewType
+
+import torch
+from torch import Tensor
+
+from ..passes.sites import LinearSite, Site
+
+Refusal = NewType("Refusal", str)
+"""Why a kernel cannot be used, with the values that decide it."""
+
+FLOATS = (torch.float32, torch.bfloat16, torch.float16)
+
+
+@dataclass(frozen=True)
+class Device:
+    """All that selection may know of a device."""
+
+    type: str
+    name: str = ""
+    capability: tuple[int, int] | None = None
+    instruction_sets: tuple[str, ...] = ()
+    """Those that this CPU has and the native module was built for."""
+    isa_cap: str | None = None
+    native_error: str | None = None
+    """Why the native module did not load."""
+
+
+class Kernel:
+    """A stateless way to run one kind of site on one type of device."""
+
+    name: str
+    """Starts with the provider, as in `cpu_w8a8_avx2`."""
+    kind: str = "linear"
+    device_type: str = "cpu"
+    format: str = "custom"
+    """How the report describes the numerics."""
+    policy: Mapping[str, object] = {}
+    """Each option that the kernel reads, and the value of it that the kernel implements."""
+    layout_version: int = 1
+    """To be raised whenever `prepare`'s bytes or the results change."""
+    folds: bool = True
+    """False for a kernel that reads the model's own weight and has no constant."""
+
+    def is_supported(self, device: Device) -> Refusal | None:
+        """Refuses for want of hardware or a library."""
+        return None
+
+    def can_implement(self, site: Any) -> Refusal | None:
+        """Refuses a site of this kernel's kind for its dtype or shape."""
+        return None
+
+    def prepare(self, weight: Tensor) -> Any:
+        """Turns a float weight of [out_features, in_features] into this kernel's constant.
+
+        Only a tensor or a tuple of tensors is also kept in `cache_dir`.
+        """
+        raise NotImplementedError
+
+    def __call__(self, x: Tensor, constant: Any, bias: Tensor | None) -> Tensor:
+        """`x @ weight.T + bias`, for an `x` with any leading dimensions and strides."""
+        raise NotImplementedError
+
+    @property
+    def config_hash(self) -> str:
+        return digest([self.name, self.layout_version, dict(self.policy)])
+
+
+def digest(value: object) -> str:
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:16]
+
+
+def refuse_dtype(site: Site) -> Refusal | None:
+    dtypes = [site.input_dtype, *([site.weight_dtype] if isinstance(site, LinearSite) else [])]
+    for dtype in dtypes:
+        if dtype not in FLOATS:
+            return Refusal(f"needs float32, bfloat16 or float16, got {dtype}")
+    return None
+
+
+def refuse_to_quantize(site: LinearSite) -> Refusal | None:
+    """The reasons that hold for every quantized kernel."""
+    shape = f"{site.out_features} x {site.in_features}"
+    if site.low_rank:
+        return Refusal(f"a low-rank adapter ({shape}) stays in float")
+    # Below this, rounding the input and making the call cost more than the product saves.
+    if min(site.in_features, site.out_features) < 32 or site.in_features * site.out_features < 4096:
+        return Refusal(f"too small to gain ({shape})")
+    return refuse_dtype(site)

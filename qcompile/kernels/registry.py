@@ -1,0 +1,47 @@
+"""Each device's kernels, in order of preference."""
+
+from typing import Any
+
+import torch
+
+from . import aten, cpu
+from .cpu.native import describe_cpu
+from .interface import Device, Kernel
+
+_KERNELS: list[Kernel] = [*cpu.KERNELS, *aten.KERNELS]
+_REQUIRED = ("name", "is_supported", "can_implement", "prepare", "__call__")
+
+
+class _Adopted(Kernel):
+    """Gives an object that is not a `Kernel` the defaults of one."""
+
+    def __init__(self, kernel: Any) -> None:
+        self._call = kernel
+        names = (*Kernel.__annotations__, *_REQUIRED)
+        vars(self).update({name: getattr(kernel, name) for name in names if hasattr(kernel, name)})
+
+    def __call__(self, *args: Any) -> Any:
+        return self._call(*args)
+
+
+def register_kernel(kernel: Any) -> None:
+    """Puts a linear kernel first in its device's list, for graphs compiled from now on.
+
+    It replaces a registered kernel of the same name.
+    """
+    if isinstance(kernel, type):
+        raise TypeError(f"register_kernel takes an instance: call {kernel.__name__}() first")
+    if missing := [name for name in _REQUIRED if not hasattr(kernel, name)]:
+        raise TypeError(f"a kernel needs {', '.join(missing)}; subclass qcompile.Kernel")
+    added = kernel if isinstance(kernel, Kernel) else _Adopted(kernel)
+    if added.kind != "linear":
+        raise ValueError(f'only kernels of kind "linear" can be registered, got "{added.kind}"')
+    _KERNELS[:] = [added, *(other for other in _KERNELS if other.name != added.name)]
+
+
+def all_kernels() -> list[Kernel]:
+    return list(_KERNELS)
+
+
+def describe(device: torch.device, isa_cap: str | None) -> Device:
+    return describe_cpu(isa_cap) if device.type == "cpu" else Device(device.type)

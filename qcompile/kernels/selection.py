@@ -1,0 +1,88 @@
+"""Picks a site's kernel. A pure function of the site, the options and the device's description."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+
+from ..config import Config
+from ..parsing import nearest
+from ..passes.sites import Site
+from .interface import Device, Kernel, Refusal
+
+ALL = "all"
+"""The key in `Route.rejected` of a reason that holds for every kernel."""
+
+
+@dataclass(frozen=True)
+class Route:
+    kernel: Kernel | None
+    rejected: dict[str, str]
+    """The reason of each kernel that was passed over."""
+
+
+class NoKernelError(ValueError):
+    """The user's choice of kernels leaves none for a site that would otherwise have one."""
+
+
+def check_kernel_names(config: Config, kernels: Sequence[Kernel]) -> None:
+    names = [kernel.name for kernel in kernels]
+    for option in ("kernels", "disabled_kernels"):
+        for glob in getattr(config, option):
+            if not any(_rank(name, [glob]) is not None for name in names):
+                raise ValueError(f'{option}="{glob}" matches no kernel{nearest(glob, names)}')
+
+
+def select(site: Site, config: Config, device: Device, kernels: Sequence[Kernel]) -> Route:
+    """`config` is that of the device."""
+    candidates = [k for k in kernels if k.kind == site.kind and k.device_type == device.type]
+    if not candidates:
+        return Route(None, {ALL: f"there is no {site.kind} kernel for {device.type} devices"})
+    # Kernels that `kernels` leaves out come first, so that the report has their reason.
+    candidates.sort(
+        key=lambda kernel: -1 if (rank := _rank(kernel.name, config.kernels)) is None else rank
+    )
+
+    rejected: dict[str, str] = {}
+    other_policies: dict[str, str] = {}
+    possible = False
+    for kernel in candidates:
+        if (mismatch := _refuse_policy(kernel, config)) is not None:
+            other_policies[kernel.name] = mismatch
+            continue
+        refusal = kernel.is_supported(device) or kernel.can_implement(site)
+        possible |= refusal is None
+        if (reason := _refuse_choice(kernel, config) or refusal) is None:
+            return Route(kernel, rejected)
+        rejected[kernel.name] = reason
+
+    # Attention as written is a sound choice, unless the user named a kernel for it.
+    named = any(_rank(kernel.name, config.kernels) is not None for kernel in candidates)
+    if possible and (site.kind == "linear" or named):
+        reasons = "".join(f"\n  {name}: {why}" for name, why in (rejected | other_policies).items())
+        raise NoKernelError(f"kernels and disabled_kernels leave no kernel for {site}:{reasons}")
+    return Route(None, rejected or other_policies)
+
+
+def _rank(name: str, globs: Iterable[str]) -> int | None:
+    """The place of the first glob that matches. A name also stands for all that extend it."""
+    words = enumerate(glob.lower() for glob in globs)
+    lowered = name.lower()
+    return next(
+        (i for i, glob in words if fnmatchcase(lowered, glob) or fnmatchcase(lowered, f"{glob}_*")),
+        None,
+    )
+
+
+def _refuse_policy(kernel: Kernel, config: Config) -> Refusal | None:
+    for option, value in kernel.policy.items():
+        if (asked := getattr(config, option)) != value:
+            return Refusal(f"implements {option}={value}, not {asked}")
+    return None
+
+
+def _refuse_choice(kernel: Kernel, config: Config) -> Refusal | None:
+    if _rank(kernel.name, config.disabled_kernels) is not None:
+        return Refusal("disabled by disabled_kernels")
+    if config.kernels and _rank(kernel.name, config.kernels) is None:
+        return Refusal("disabled: not among kernels")
+    return None

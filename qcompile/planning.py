@@ -1,0 +1,142 @@
+"""From a canonical graph to a function: select each site's kernel, fuse, and lower."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.fx import Node
+
+from .capture import Captured
+from .config import Config
+from .kernels.interface import Kernel
+from .kernels.registry import all_kernels, describe
+from .kernels.selection import ALL, Route, check_kernel_names, select
+from .lowering import lower
+from .lowering.comparing import Compare, add_comparisons
+from .passes import nodes
+from .passes.attention import attention_site, nearest_weight
+from .passes.editing import copy_graph
+from .passes.fuse import fuse
+from .passes.linears import WeightView, linear_site, parameter_of, product_of, weight_view
+from .passes.sites import Site
+from .passes.values import example
+
+
+@dataclass(frozen=True)
+class Place:
+    """A site as the graph knows it. The graph may serve many instances, so it has no name."""
+
+    kind: str
+    weight: int | None
+    """Which of `Planner.weights` it multiplies by or, for attention, its queries come from."""
+    view: WeightView | None
+    device: torch.device
+    node: Node | None
+    site: Site | None
+    left: str | None = None
+
+
+@dataclass(frozen=True)
+class Plan:
+    routes: list[Route]
+    """One per place."""
+    folds: list[int]
+    """The places whose constants follow the graph's own inputs."""
+    run: Callable[..., Any] | None
+    """None if no place has a kernel."""
+
+
+class Planner:
+    def __init__(self, captured: Captured, config: Config, reason_to_leave: str | None) -> None:
+        self.captured = captured
+        self.config = config
+        self.reason_to_leave = reason_to_leave
+        inputs = captured.graph.find_nodes(op="placeholder")
+        self.weights: list[int] = []
+        """The positions of the inputs that the places refer to."""
+        self.paths: list[str] = []
+        self._inputs = {node: position for position, node in enumerate(inputs)}
+        self._indices: dict[Node, int] = {}
+        self._kernels = all_kernels()
+        self._plans: dict[frozenset[int], Plan] = {}
+        if reason_to_leave is None:
+            self.places = [place for node in captured.graph.nodes if (place := self._place(node))]
+        else:
+            self.places = []
+            for node in inputs:
+                if node.meta["weight"] and example(node).dim() > 1:
+                    self._index(node)
+
+    def plan(self, skipped: frozenset[int]) -> Plan:
+        """Instances that share this graph may differ in which places `skip` names."""
+        if skipped not in self._plans:
+            self._plans[skipped] = self._lower(
+                [self._route(i, skipped) for i in range(len(self.places))]
+            )
+        return self._plans[skipped]
+
+    def plan_comparison(self, plan: Plan, compare: Compare) -> Plan:
+        """Runs in float, and gives `compare` each kernel's result on the same input."""
+        return self._lower(plan.routes, compare)
+
+    def _index(self, parameter: Node | None) -> int | None:
+        if parameter is not None and parameter not in self._indices:
+            self._indices[parameter] = len(self.weights)
+            self.weights.append(self._inputs[parameter])
+            self.paths.append(parameter.meta["path"])
+        return None if parameter is None else self._indices[parameter]
+
+    def _place(self, node: Node) -> Place | None:
+        if node.target is nodes.linear:
+            weight = product_of(node).weight
+            parameter = parameter_of(weight)
+            assert parameter is not None
+            view = weight_view(weight, parameter)
+            return Place(
+                "linear",
+                self._index(parameter),
+                view,
+                example(node).device,
+                node,
+                linear_site(node),
+            )
+        if node.target is nodes.attention:
+            anchor = self._index(nearest_weight(node))
+            return Place(
+                "attention", anchor, None, example(node).device, node, attention_site(node)
+            )
+        if "left" in node.meta:
+            kind, parameter, reason = node.meta["left"]
+            return Place(
+                kind, self._index(parameter), None, example(node).device, None, None, reason
+            )
+        return None
+
+    def _route(self, index: int, skipped: frozenset[int]) -> Route:
+        place = self.places[index]
+        if place.site is None or index in skipped:
+            return Route(None, {ALL: place.left or "matches skip"})
+        config = self.config.for_device(place.device.type)
+        if index == 0:
+            check_kernel_names(config, self._kernels)
+        return select(place.site, config, describe(place.device, config.isa), self._kernels)
+
+    def _lower(self, routes: list[Route], compare: Compare | None = None) -> Plan:
+        chosen = {i: route.kernel for i, route in enumerate(routes) if route.kernel is not None}
+        if not chosen:
+            return Plan(routes, [], None)
+        graph, copies = copy_graph(self.captured.graph)
+        sites = {i: copies[node] for i in chosen if (node := self.places[i].node) is not None}
+        if compare is not None:
+            sites = add_comparisons(sites, compare)
+        folds = [i for i, kernel in chosen.items() if kernel.kind == "linear" and kernel.folds]
+        kernels: dict[Node, Kernel] = {sites[i]: kernel for i, kernel in chosen.items()}
+        with graph.inserting_before(next(node for node in graph.nodes if node.op != "placeholder")):
+            for i in folds:
+                product = product_of(sites[i])._replace(
+                    weight=graph.placeholder(f"constant_{i}"), multiply=chosen[i].__call__
+                )
+                sites[i].update_arg(1, product)
+        kernels |= fuse(graph, kernels)
+        return Plan(routes, folds, lower(self.captured.root, graph, kernels))

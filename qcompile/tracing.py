@@ -1,0 +1,75 @@
+"""A function compiled for any shape, with each graph compiled once however many threads call."""
+
+import threading
+import types
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+from torch import Tensor
+
+from .torch_internals import compile_with_gate
+
+GRAPH_LIMIT = 128
+"""Well above what batch sizes of 1, modes, thread counts and adapters multiply up to."""
+
+
+class _Retry(Exception):
+    """Another thread compiled while this one waited, and its graph may serve this call too."""
+
+
+def _entry(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    # Guards this frame on the shapes, so that a new kind of shape misses here, before any work is
+    # done, even if a graph break moves the real graphs into later frames.
+    for value in (*args, *kwargs.values()):
+        if isinstance(value, Tensor):
+            value.dim()
+    return function(*args, **kwargs)
+
+
+class Traced:
+    """Calls `function(*args, **kwargs)` through Dynamo. Only a call that compiles takes a lock."""
+
+    def __init__(self, backend: Callable[..., Any], label: str) -> None:
+        # Dynamo keeps graphs on the code object, and this one lives and dies with the model.
+        self._code = _entry.__code__.replace(co_name=label)
+        entry = types.FunctionType(self._code, {"__name__": __name__, "Tensor": Tensor})
+        self._compiled = compile_with_gate(entry, backend, self._gate, GRAPH_LIMIT)
+        self._lock = threading.Lock()
+        self._compiling: int | None = None
+        self._cold_calls = 0
+        self._seen = threading.local()
+
+    def __call__(
+        self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> Any:
+        while True:
+            if self._compiling not in (None, threading.get_ident()):
+                with self._lock:
+                    pass
+            self._seen.cold_calls = self._cold_calls
+            try:
+                return self._compiled(function, args, kwargs)
+            except _Retry:
+                continue
+            finally:
+                # Held to the end of the call, which covers the frames after a graph break.
+                if self._compiling == threading.get_ident():
+                    self._cold_calls += 1
+                    self._compiling = None
+                    self._lock.release()
+
+    def _gate(self, code: types.CodeType, compile_frame: Callable[[], bool]) -> None:
+        is_entry = code is self._code
+        if is_entry and self._compiling != threading.get_ident():
+            self._lock.acquire()
+            if self._seen.cold_calls != self._cold_calls:
+                self._lock.release()
+                raise _Retry
+            self._compiling = threading.get_ident()
+        if not compile_frame() and is_entry:
+            warnings.warn(
+                f"qcompile: {code.co_name} runs in float for calls like this one, because Dynamo could "
+                f"not trace it or it has {GRAPH_LIMIT} graphs. TORCH_LOGS=recompiles,graph_breaks says why.",
+                stacklevel=1,
+            )
