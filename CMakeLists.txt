@@ -18,7 +18,9 @@ target_link_libraries(settings INTERFACE OpenMP::OpenMP_CXX)
 target_compile_options(settings INTERFACE -ffp-contract=off -fno-math-errno -Wall -Wextra
   $<$<BOOL:${QCOMPILE_WERROR}>:-Werror>
   # GCC 12 reports the deliberately undefined vectors inside its own intrinsics.
-  $<$<CXX_COMPILER_ID:GNU>:-Wno-maybe-uninitialized -Wno-uninitialized>)
+  $<$<CXX_COMPILER_ID:GNU>:-Wno-maybe-uninitialized -Wno-uninitialized>
+  # Left on, these turn short vector loops into library calls and move addresses through vectors.
+  $<$<CXX_COMPILER_ID:GNU>:-fno-tree-loop-distribute-patterns -fno-tree-slp-vectorize>)
 
 nanobind_add_module(_native NB_SUPPRESS_WARNINGS csrc/module.cpp)
 target_link_libraries(_native PRIVATE settings)

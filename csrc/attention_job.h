@@ -20,7 +20,9 @@ struct AttentionJob {
         group(queries.count / source.heads()),
         rows(frame.length * group),
         depth(queries.padded),
-        width(round_up(source.size(kValue), kPanelWidth)) {}
+        value_size(source.size(kValue)),
+        width(round_up(value_size, kPanelWidth)),
+        outputs(frame.heads(Columns{step.output, 0, value_size})) {}
 
   const AttentionStep& step;
   const Source& source;
@@ -31,7 +33,9 @@ struct AttentionJob {
   const Index group;
   const Index rows;
   const Index depth;
+  const Index value_size;
   const Index width;
+  const HeadRows outputs;
 
   struct Query {
     Index sequence;
@@ -58,10 +62,12 @@ struct AttentionJob {
     return mask.row(query.sequence, query.head, query.token);
   }
 
-  void finish(const Query& query, const Gathered& gathered) const {
-    const Index size = source.size(kValue);
-    const Row output = frame.row(step.output, query.sequence * frame.length + query.token);
-    gathered.finish(output.slice(query.head * size, size), step.masking.nan_if_empty);
+  QCOMPILE_INLINE Row output_of(const Query& query) const {
+    return outputs.row(query.sequence, query.head, query.token, value_size);
+  }
+
+  QCOMPILE_INLINE void finish(const Query& query, const Gathered& gathered) const {
+    gathered.finish(output_of(query), step.masking.nan_if_empty);
   }
 };
 

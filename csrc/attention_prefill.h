@@ -143,6 +143,7 @@ class PrefillAttention {
     job_.list_queries(unit, rows, queries);
     for (Index r = 0; r < count; ++r)
       job_.queries(queries[r].sequence, queries[r].head, queries[r].token, staged_ + r * depth);
+    for (Index r = 0; r < count; ++r) job_.output_of(queries[r]).prefetch();
     Range span = {};
     for (Index r = 0; r < count; ++r) {
       factors_[r] = Scores::pack_query(staged_ + r * depth, depth, queries_ + r * query_size_) *
@@ -167,7 +168,7 @@ class PrefillAttention {
   }
 
   void attend_tile(Range rows, Range keys) {
-    multiply_across<typename Scores::KeyDot>(
+    multiply_across<typename Scores::KeyDot, Mode::plain>(
         rows.size(), keys.size() / kPanelWidth,
         {queries_ + rows.begin * query_size_, query_size_,
          keys_ + keys.begin / kPanelWidth * panel_size_, panel_size_, query_size_ / 4,

@@ -6,6 +6,8 @@
 namespace qcompile {
 namespace {
 
+constexpr int kCacheLine = 64;
+
 // A binary floating-point format narrower than float32, in the low bits of each lane.
 template <int kExponent, int kMantissa>
 struct Minifloat {
@@ -156,14 +158,25 @@ struct Row {
     store<Float16>(data + 2 * first, size - first, x);
   }
 
+  // Whether the first `count` elements can be read and written as whole vectors of floats.
+  bool is_plain(Index count) const { return type == Type::float32 && size >= count; }
+
   QCOMPILE_INLINE void copy_to(float* to, Index padded) const {
     const Row self = *this;
-    for (Index i = 0; i < padded; i += kLanes) write(to + i, self.at(i));
+    if (is_plain(padded)) {
+      for (Index i = 0; i < padded; i += kLanes) write(to + i, read<Floats>(self.data + 4 * i));
+    } else {
+      for (Index i = 0; i < padded; i += kLanes) write(to + i, self.at(i));
+    }
   }
 
   QCOMPILE_INLINE void copy_from(const float* from) const {
     const Row self = *this;
     for (Index i = 0; i < self.size; i += kLanes) self.set(i, read<Floats>(from + i));
+  }
+
+  QCOMPILE_INLINE void prefetch() const {
+    for (Index i = 0; i < size * size_of(type); i += kCacheLine) __builtin_prefetch(data + i, 0, 2);
   }
 };
 

@@ -20,8 +20,7 @@ class QuantizedTokens {
 
   // As many whole tokens as fit in one tile.
   struct Group {
-    Index first_token;
-    Index tokens;
+    Range tokens;
     Index first_row;
     Index rows;
   };
@@ -44,11 +43,12 @@ class QuantizedTokens {
     group_count = 0;
     Index row = 0;
     for (Index t = 0; t < range.size(); ++t) {
+      if (t + 2 < range.size()) prefetch_token(range.begin + t + 2, store_normed);
       tokens[t] = quantize_token(range.begin + t, store_normed, codes + row * stride);
       const Index rows = tokens[t].wide ? 2 : 1;
       if (t == 0 || groups[group_count - 1].rows + rows > kTileRows)
-        groups[group_count++] = {t, 0, row, 0};
-      groups[group_count - 1].tokens += 1;
+        groups[group_count++] = {{t, t}, row, 0};
+      groups[group_count - 1].tokens.end += 1;
       groups[group_count - 1].rows += rows;
       row += rows;
     }
@@ -63,6 +63,11 @@ class QuantizedTokens {
   Index group_count = 0;
 
  private:
+  void prefetch_token(Index token, bool store_normed) const {
+    frame_.row(step_.input, token).prefetch();
+    if (store_normed) frame_.row(*step_.normed, token).prefetch();
+  }
+
   Token quantize_token(Index token, bool store_normed, char* to) const {
     const Row input = frame_.row(step_.input, token);
     const float* values = reinterpret_cast<const float*>(input.data);
@@ -86,6 +91,9 @@ class QuantizedTokens {
   std::optional<Normalizer> normalize_;
 };
 
+constexpr int kTileVectors = kTileWidth / kLanes;
+using TileRow = Batch<kTileVectors>;
+
 // Up to one tile's width of a weight's columns.
 class ColumnBlock {
  public:
@@ -94,72 +102,93 @@ class ColumnBlock {
       : input_(input),
         count_(panels.size()),
         panels_(frame.address(product.panels) + panels.begin * int8_panel_size(input.depth)) {
-    for (Index v = 0; v < count_ * kPanelVectors; ++v) {
-      dequantize_[v] = Dequantizer::at(panels_, input.depth, v * kLanes);
-      bias_[v] = product.bias
-                     ? frame.parameter(*product.bias).at(panels.begin * kPanelWidth + v * kLanes)
-                     : Floats{};
+    for (Index v = 0; v < kTileVectors; ++v) {
+      const Index column = panels.begin * kPanelWidth + v * kLanes;
+      bias_[v] = product.bias ? frame.parameter(*product.bias).at(column) : Floats{};
+      dequantize_[v] = v < count_ * kPanelVectors
+                           ? Dequantizer::at(panels_, input.depth, v * kLanes)
+                           : Dequantizer{};
     }
   }
 
   // Each group also fetches its share of the next block, so that memory is read at an even pace
   // while the products run.
-  void multiply_group(Index index) {
+  QCOMPILE_INLINE void multiply_group(Index index, Index ahead_step) {
     const auto& group = input_.groups[index];
     const Index size = int8_panel_size(input_.depth), words = input_.depth / 4;
-    Tile tile{input_.codes + group.first_row * input_.stride,
-              input_.stride,
-              panels_,
-              size,
-              words,
-              sums_,
-              sizeof sums_[0]};
-    tile.ahead_step = ceil_div(kLine, input_.group_count);
-    tile.ahead = panels_ + count_ * size + index * tile.ahead_step * words;
-    multiply<Int8Dot, true>(group.rows, count_, tile);
+    multiply<Int8Dot, Mode::stream>(
+        group.rows, count_,
+        {input_.codes + group.first_row * input_.stride, input_.stride, panels_, size, words, sums_,
+         sizeof sums_[0], panels_ + count_ * size + index * ahead_step * words, ahead_step});
   }
 
-  QCOMPILE_INLINE Floats result(Index row, QuantizedTokens::Token token, Index v) const {
-    Floats sum = dequantize_[v](&sums_[row][v]);
-    if (token.wide) sum = fma(dequantize_[v](&sums_[row + 1][v]), splat(1 / kRemainderSteps), sum);
-    return fma(sum, splat(token.step), bias_[v]);
+  QCOMPILE_INLINE TileRow result(Index row, QuantizedTokens::Token token) const {
+    TileRow sums = TileRow::of([&](int v) { return dequantize_[v](&sums_[row][v]); });
+    if (token.wide) {
+      sums = TileRow::of([&](int v) {
+        return fma(dequantize_[v](&sums_[row + 1][v]), splat(1 / kRemainderSteps), sums[v]);
+      });
+    }
+    return TileRow::of([&](int v) { return fma(sums[v], splat(token.step), bias_[v]); });
   }
 
  private:
-  static constexpr int kVectors = kTileWidth / kLanes;
-
   const QuantizedTokens& input_;
   const Index count_;
   const char* const panels_;
-  Dequantizer dequantize_[kVectors];
-  Floats bias_[kVectors];
-  Ints sums_[kTileRows][kVectors];
+  Dequantizer dequantize_[kTileVectors];
+  Floats bias_[kTileVectors];
+  Ints sums_[kTileRows][kTileVectors];
 };
 
-template <Activation kActivation>
+// The same columns of consecutive tokens. If `kPlain`, they are a whole tile's width of floats.
+template <bool kPlain>
+class TileColumns {
+ public:
+  TileColumns(Row first, Range columns)
+      : first_(first.slice(columns.begin, std::min(columns.end, first.size) - columns.begin)),
+        stride_(first.size * size_of(first.type)) {}
+
+  QCOMPILE_INLINE Row operator[](Index token) const {
+    return {first_.data + token * stride_, kPlain ? Type::float32 : first_.type,
+            kPlain ? kTileWidth : first_.size};
+  }
+
+ private:
+  Row first_;
+  Index stride_;
+};
+
+template <bool kPlain>
 void run_columns(const Branch& branch, Range panels, const QuantizedTokens& input,
                  const Frame& frame) {
   ColumnBlock product(branch.product, panels, input, frame);
   std::optional<ColumnBlock> gate;
   if (branch.gate) gate.emplace(*branch.gate, panels, input, frame);
-  const Index first = panels.begin * kPanelWidth, vectors = panels.size() * kPanelVectors;
+  const Range columns{panels.begin * kPanelWidth, panels.end * kPanelWidth};
+  const TileColumns<kPlain> output(frame.row(branch.output, input.first_token), columns);
+  const TileColumns<kPlain> residual(
+      frame.row(branch.residual.value_or(branch.output), input.first_token), columns);
   const bool gated = gate.has_value(), has_residual = branch.residual.has_value();
+  const Activation activation = branch.activation;
+  const Index ahead_step = ceil_div(kLine, input.group_count);
 
   for (Index g = 0; g < input.group_count; ++g) {
-    product.multiply_group(g);
-    if (gated) gate->multiply_group(g);
-    const auto group = input.groups[g];
-    for (Index t = group.first_token, row = 0; t < group.first_token + group.tokens; ++t) {
+    const Range tokens = input.groups[g].tokens;
+    for (Index t = tokens.begin; t < tokens.end; ++t) {
+      output[t].prefetch();
+      if (has_residual) residual[t].prefetch();
+    }
+    product.multiply_group(g, ahead_step);
+    if (gated) gate->multiply_group(g, ahead_step);
+    for (Index t = tokens.begin, row = 0; t < tokens.end; ++t) {
       const auto token = input.tokens[t];
-      const Row output = frame.row(branch.output, input.first_token + t);
-      const Row residual =
-          has_residual ? frame.row(*branch.residual, input.first_token + t) : output;
-      for (Index v = 0; v < vectors; ++v) {
-        Floats y = activate<kActivation>(product.result(row, token, v));
-        if (gated) y *= gate->result(row, token, v);
-        if (has_residual) y += residual.at(first + v * kLanes);
-        output.set(first + v * kLanes, y);
-      }
+      TileRow y = activate(activation, product.result(row, token));
+      if (gated)
+        y = TileRow::of([&, factor = gate->result(row, token)](int v) { return y[v] * factor[v]; });
+      if (has_residual) y = TileRow::of([&](int v) { return y[v] + residual[t].at(v * kLanes); });
+#pragma GCC unroll 8
+      for (int v = 0; v < kTileVectors; ++v) output[t].set(v * kLanes, y[v]);
       row += token.wide ? 2 : 1;
     }
   }
@@ -167,14 +196,13 @@ void run_columns(const Branch& branch, Range panels, const QuantizedTokens& inpu
 
 void run_branch(const Branch& branch, Range panels, const QuantizedTokens& input,
                 const Frame& frame) {
-  // In the order of Activation.
-  static constexpr decltype(&run_columns<Activation::none>) kRun[] = {
-      run_columns<Activation::none>, run_columns<Activation::relu>,
-      run_columns<Activation::gelu>, run_columns<Activation::gelu_tanh>,
-      run_columns<Activation::silu>, run_columns<Activation::quick_gelu>};
+  const bool floats = branch.output.type == Type::float32 &&
+                      branch.residual.value_or(branch.output).type == Type::float32;
   for (Index panel = panels.begin; panel < panels.end; panel += kTilePanels) {
-    kRun[int(branch.activation)](branch, {panel, std::min(panel + kTilePanels, panels.end)}, input,
-                                 frame);
+    const Range block{panel, std::min(panel + kTilePanels, panels.end)};
+    const bool plain =
+        floats && block.size() == kTilePanels && block.end * kPanelWidth <= branch.output.width;
+    (plain ? run_columns<true> : run_columns<false>)(branch, block, input, frame);
   }
 }
 

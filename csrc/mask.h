@@ -24,6 +24,17 @@ struct MaskRow {
     return scores;
   }
 
+  // Gives `body` an `apply` for whole vectors before `end`, with no branch for the usual masks.
+  template <class Body>
+  QCOMPILE_INLINE void specialize(Body body) const {
+    if (!bias.data && !keep) return body([](Floats scores, Index) { return scores; });
+    if (!bias.data)
+      return body([&](Floats scores, Index key) {
+        return load_bytes(keep + key) != 0 ? scores : splat(fill);
+      });
+    body([&](Floats scores, Index key) { return apply(scores, key); });
+  }
+
   QCOMPILE_INLINE Ints above(float floor, Index key) const {
     return !(apply(Floats{}, key) <= floor);
   }

@@ -84,64 +84,83 @@ QCOMPILE_INLINE Floats sum_each(const Floats* vectors) {
 // Magnitudes as integers keep their order, and put NaN above infinity, so a maximum keeps it.
 QCOMPILE_INLINE Ints magnitude_bits(Floats x) { return Ints(x) & 0x7fffffff; }
 
-template <class... Higher>
-QCOMPILE_INLINE Floats polynomial(Floats x, float lowest, Higher... higher) {
+// Vectors that go through each step of a formula together. One alone would wait on its own chain
+// of dependent instructions.
+template <int kCount>
+struct Batch {
+  Floats parts[kCount];
+
+  template <class Part>
+  static QCOMPILE_INLINE Batch of(Part part) {
+    Batch batch;
+#pragma GCC unroll 8
+    for (int i = 0; i < kCount; ++i) batch.parts[i] = part(i);
+    return batch;
+  }
+
+  QCOMPILE_INLINE Floats operator[](int i) const { return parts[i]; }
+};
+
+template <class Values, class... Higher>
+QCOMPILE_INLINE Values polynomial(const Values& x, float lowest, Higher... higher) {
   if constexpr (sizeof...(higher) == 0) {
-    return splat(lowest);
+    return Values::of([&](int) { return splat(lowest); });
   } else {
-    return fma(polynomial(x, higher...), x, splat(lowest));
+    const Values rest = polynomial(x, higher...);
+    return Values::of([&](int i) { return fma(rest[i], x[i], splat(lowest)); });
   }
 }
 
-// 2^x for x up to 127, and exactly 0 from -127 down. The minimax fits are within 1e-7 if
+// 2^x for x up to 128, and exactly 0 from -127 down. The minimax fits are within 1e-7 if
 // `kPrecise` and else 1e-4, which is 20 times finer than bfloat16.
-template <bool kPrecise>
-QCOMPILE_INLINE Floats exp2(Floats x) {
+template <bool kPrecise, class Values>
+QCOMPILE_INLINE Values exp2(const Values& exponents) {
   // Adding this leaves the nearest integer, plus the exponent's bias, in the low bits.
   constexpr float kRounder = 0x1.8p23f + 127;
-  x = max(splat(-127.f), x);
-  const Floats rounded = x + kRounder;
-  const Floats rest = x - (rounded - kRounder);
-  const Floats power = Floats(Words(rounded) << 23);
-  if constexpr (kPrecise) {
-    return power * polynomial(rest, 1.f, 0.693146978f, 0.24022242f, 0.0555073386f, 0.00967151654f,
-                              0.00132646925f);
-  } else {
-    return power * polynomial(rest, 1.f, 0.693282948f, 0.242210516f, 0.0550082855f);
-  }
+  const Values x = Values::of([&](int i) { return max(splat(-127.f), exponents[i]); });
+  const Values rounded = Values::of([&](int i) { return x[i] + kRounder; });
+  const Values rest = Values::of([&](int i) { return x[i] - (rounded[i] - kRounder); });
+  const Values fraction = kPrecise
+                              ? polynomial(rest, 1.f, 0.693146978f, 0.24022242f, 0.0555073386f,
+                                           0.00967151654f, 0.00132646925f)
+                              : polynomial(rest, 1.f, 0.693282948f, 0.242210516f, 0.0550082855f);
+  return Values::of([&](int i) { return fraction[i] * Floats(Words(rounded[i]) << 23); });
+}
+
+QCOMPILE_INLINE Floats exp(Floats x) {
+  return exp2<true>(Batch<1>{{min(splat(128.f), x * kLog2E)}})[0];
 }
 
 // Keeps its relative precision near zero, where 1 - 2 / (e^2x + 1) cancels.
 QCOMPILE_INLINE Floats tanh(Floats x) {
   const Floats square = x * x;
-  const Floats small = x * polynomial(square, 1.f, -1.f / 3, 2.f / 15, -17.f / 315, 62.f / 2835);
-  const Floats large = 1.f - 2.f / (exp2<true>(min(splat(127.f), x * (2 * kLog2E))) + 1.f);
-  return square < 0.09f ? small : large;
+  const Floats series =
+      polynomial(Batch<1>{{square}}, 1.f, -1.f / 3, 2.f / 15, -17.f / 315, 62.f / 2835)[0];
+  return square < 0.09f ? x * series : 1.f - 2.f / (exp(x + x) + 1.f);
 }
 
-// x * sigmoid(x * slope), with the slope given times -log2(e).
-QCOMPILE_INLINE Floats sigmoid_weighted(Floats x, Floats slope) {
-  return x / (exp2<false>(min(splat(128.f), x * slope)) + 1.f);
+// x * sigmoid(x * P(x^2)), given P's coefficients.
+template <class Values, class... Coefficients>
+QCOMPILE_INLINE Values sigmoid_weighted(const Values& x, Coefficients... coefficients) {
+  const Values slope =
+      polynomial(Values::of([&](int i) { return x[i] * x[i]; }), -kLog2E * coefficients...);
+  const Values power =
+      exp2<false>(Values::of([&](int i) { return min(splat(128.f), x[i] * slope[i]); }));
+  return Values::of([&](int i) { return x[i] / (power[i] + 1.f); });
 }
 
-template <Activation kActivation>
-QCOMPILE_INLINE Floats activate(Floats x) {
-  constexpr float k = -kLog2E;
-  if constexpr (kActivation == Activation::relu) {
-    return max(Floats{}, x);
-  } else if constexpr (kActivation == Activation::gelu) {
+template <class Values>
+QCOMPILE_INLINE Values activate(Activation activation, const Values& x) {
+  switch (activation) {
+    case Activation::relu: return Values::of([&](int i) { return max(Floats{}, x[i]); });
     // A minimax fit of the normal distribution's logit, within 3e-6 of GELU.
-    return sigmoid_weighted(
-        x, polynomial(x * x, k * 1.59565627f, k * 0.0729375747f, k * -2.49718114e-4f,
-                      k * -6.1163097e-5f, k * 2.23822994e-6f));
-  } else if constexpr (kActivation == Activation::gelu_tanh) {
-    return sigmoid_weighted(x, polynomial(x * x, k * 1.59576912f, k * 1.59576912f * 0.044715f));
-  } else if constexpr (kActivation == Activation::silu) {
-    return sigmoid_weighted(x, splat(k));
-  } else if constexpr (kActivation == Activation::quick_gelu) {
-    return sigmoid_weighted(x, splat(k * 1.702f));
-  } else {
-    return x;
+    case Activation::gelu:
+      return sigmoid_weighted(x, 1.59565627f, 0.0729375747f, -2.49718114e-4f, -6.1163097e-5f,
+                              2.23822994e-6f);
+    case Activation::gelu_tanh: return sigmoid_weighted(x, 1.59576912f, 1.59576912f * 0.044715f);
+    case Activation::silu: return sigmoid_weighted(x, 1.f);
+    case Activation::quick_gelu: return sigmoid_weighted(x, 1.702f);
+    default: return x;
   }
 }
 

@@ -25,7 +25,7 @@ struct Gathered {
   // Rescales all that was gathered to a peak that is at least as high.
   QCOMPILE_INLINE void raise_peak(float higher, Index width) {
     if (higher > peak && total != 0) {
-      const Floats decay = exp2<true>(splat((peak - higher) * kLog2E));
+      const Floats decay = exp(splat(peak - higher));
       total *= decay[0];
       for (Index i = 0; i < width; i += kLanes) write(values + i, read<Floats>(values + i) * decay);
     }
@@ -91,38 +91,53 @@ class SoftmaxTile {
   template <class Score>
   QCOMPILE_INLINE void weigh(Index row, Range keys, const MaskRow mask, Gathered& gathered,
                              Index width, Score score) {
-    using Element = typename Dot::Element;
-    float* const values = scores[row];
-    const float cap = soft_cap_;
+    float* const values = scores[row] - keys.begin;
     Floats peaks = splat(gathered.peak);
-    for (Index i = 0; i < keys.size(); i += kLanes) {
-      Floats x = score(values + i, keys.begin + i);
-      if (cap != 0) x = tanh(x / cap) * cap;
-      x = mask.apply(x, keys.begin + i);
-      write(values + i, x);
-      peaks = max(x, peaks);
-    }
+    const auto finish = [&](Range range, auto adjust) {
+      for (Index key = range.begin; key < range.end; key += kLanes) {
+        const Floats x = adjust(score(values + key, key), key);
+        write(values + key, x);
+        peaks = max(x, peaks);
+      }
+    };
+    const float cap = soft_cap_;
+    const Index whole =
+        cap != 0 ? keys.begin : std::clamp(mask.end / kLanes * kLanes, keys.begin, keys.end);
+    mask.specialize([&](auto apply) { finish({keys.begin, whole}, apply); });
+    finish({whole, keys.end}, [&](Floats x, Index key) {
+      return mask.apply(cap != 0 ? tanh(x / cap) * cap : x, key);
+    });
     gathered.raise_peak(max_lanes(peaks), width);
 
     const float shift = gathered.peak == -kInfinity ? 0.f : gathered.peak;
-    char* const weights = weights_[row];
     Floats totals = {};
-    for (Index i = 0; i < keys.size(); i += kLanes) {
-      const Floats weight = exp2<Element::kSize == 4>((read<Floats>(values + i) - shift) * kLog2E);
-      Element::store(weights + i * Element::kSize, weight);
-      totals += weight;
-    }
+    Index i = 0;
+    for (; i + 4 * kLanes <= keys.size(); i += 4 * kLanes) totals += exponentiate<4>(row, i, shift);
+    for (; i < keys.size(); i += kLanes) totals += exponentiate<1>(row, i, shift);
     gathered.total += sum_lanes(totals);
   }
 
   // Adds the weighted values to `sums`, which has one row of `values.width` per query.
   void gather(Index rows, Range keys, const ValuePanels<Dot>& values, float* sums) const {
-    multiply_across<Dot>(rows, values.width / kPanelWidth,
-                         {weights_, sizeof weights_[0], values.at(keys.begin), values.stride,
-                          keys.size() / Dot::kPerWord, sums, 4 * values.width, true});
+    multiply_across<Dot, Mode::accumulate>(
+        rows, values.width / kPanelWidth,
+        {weights_, sizeof weights_[0], values.at(keys.begin), values.stride,
+         keys.size() / Dot::kPerWord, sums, 4 * values.width});
   }
 
  private:
+  template <int kCount>
+  QCOMPILE_INLINE Floats exponentiate(Index row, Index first, float shift) {
+    using Element = typename Dot::Element;
+    const auto weights = exp2<Element::kSize == 4>(Batch<kCount>::of(
+        [&](int i) { return (read<Floats>(scores[row] + first + i * kLanes) - shift) * kLog2E; }));
+    Floats total = weights[0];
+    for (int i = 1; i < kCount; ++i) total += weights[i];
+    for (int i = 0; i < kCount; ++i)
+      Element::store(weights_[row] + (first + i * kLanes) * Element::kSize, weights[i]);
+    return total;
+  }
+
   float soft_cap_;
   alignas(kLine) char weights_[kTileRows][kKeyChunk * Dot::Element::kSize + kLine];
 };

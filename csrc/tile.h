@@ -52,6 +52,12 @@ struct HalfDot {
 using HalfDot = Float32Dot;
 #endif
 
+enum class Mode {
+  plain,
+  accumulate,  // Adds to the sums that are there.
+  stream,      // Fetches `ahead` meanwhile.
+};
+
 // Strides are in bytes.
 struct Tile {
   const void* left;
@@ -61,13 +67,12 @@ struct Tile {
   Index words;
   void* sums;
   Index sums_stride;
-  bool accumulate = false;
   // Panels to fetch meanwhile, advancing `ahead_step` bytes per word.
   const char* ahead = nullptr;
   Index ahead_step = 0;
 };
 
-template <class Dot, bool kPrefetch, int kRows, int kPanels>
+template <class Dot, Mode kMode, int kRows, int kPanels>
 void multiply_tile(const Tile& tile) {
   using Sums = typename Dot::Sums;
   constexpr int kVectors = kPanels * kPanelVectors;
@@ -81,8 +86,9 @@ void multiply_tile(const Tile& tile) {
   for (int r = 0; r < kRows; ++r) {
 #pragma GCC unroll 8
     for (int v = 0; v < kVectors; ++v) {
-      sums[r][v] =
-          tile.accumulate ? read<Sums>(output + r * sums_stride + v * sizeof(Sums)) : Sums{};
+      sums[r][v] = kMode == Mode::accumulate
+                       ? read<Sums>(output + r * sums_stride + v * sizeof(Sums))
+                       : Sums{};
     }
   }
 
@@ -96,7 +102,7 @@ void multiply_tile(const Tile& tile) {
       right[v] =
           read<Ints>(line + v / kPanelVectors * panel_stride + v % kPanelVectors * sizeof(Ints));
     }
-    if constexpr (kPrefetch) {
+    if constexpr (kMode == Mode::stream) {
 #pragma GCC unroll 8
       for (int p = 0; p < kTilePanels; ++p) __builtin_prefetch(ahead + p * panel_stride, 0, 2);
       ahead += ahead_step;
@@ -119,26 +125,26 @@ void multiply_tile(const Tile& tile) {
   }
 }
 
-template <class Dot, bool kPrefetch, int... kShape>
+template <class Dot, Mode kMode, int... kShape>
 QCOMPILE_INLINE void multiply_shape(Index shape, const Tile& tile,
                                     std::integer_sequence<int, kShape...>) {
   static constexpr void (*kKernels[])(const Tile&) = {
-      multiply_tile<Dot, kPrefetch, kShape / kTilePanels + 1, kShape % kTilePanels + 1>...};
+      multiply_tile<Dot, kMode, kShape / kTilePanels + 1, kShape % kTilePanels + 1>...};
   kKernels[shape](tile);
 }
 
 // Multiplies up to kTileRows rows by up to kTilePanels panels.
-template <class Dot, bool kPrefetch = false>
+template <class Dot, Mode kMode>
 QCOMPILE_INLINE void multiply(Index rows, Index panels, const Tile& tile) {
-  multiply_shape<Dot, kPrefetch>((rows - 1) * kTilePanels + panels - 1, tile,
-                                 std::make_integer_sequence<int, kTileRows * kTilePanels>{});
+  multiply_shape<Dot, kMode>((rows - 1) * kTilePanels + panels - 1, tile,
+                             std::make_integer_sequence<int, kTileRows * kTilePanels>{});
 }
 
 // Multiplies up to kTileRows rows by any number of panels.
-template <class Dot>
+template <class Dot, Mode kMode>
 QCOMPILE_INLINE void multiply_across(Index rows, Index panels, Tile tile) {
   for (; panels > 0; panels -= kTilePanels) {
-    multiply<Dot>(rows, std::min<Index>(panels, kTilePanels), tile);
+    multiply<Dot, kMode>(rows, std::min<Index>(panels, kTilePanels), tile);
     tile.panels += kTilePanels * tile.panel_stride;
     tile.sums = static_cast<char*>(tile.sums) + kTilePanels * kLine;
   }
