@@ -11,20 +11,10 @@ from .values import SYMBOLIC, example, is_tensor, storage
 
 _INPUTS = "the caller's tensors, which may overlap"
 _HIDDEN_WRITES = frozenset({"batch_norm", "instance_norm"})
-_RESHAPES_IN_PLACE = frozenset(
-    [
-        "t_",
-        "transpose_",
-        "swapaxes_",
-        "swapdims_",
-        "squeeze_",
-        "unsqueeze_",
-        "resize_",
-        "resize_as_",
-        "as_strided_",
-        "set_",
-    ]
-)
+_RESHAPES_IN_PLACE = frozenset({
+    "t_", "transpose_", "swapaxes_", "swapdims_", "squeeze_", "unsqueeze_",
+    "resize_", "resize_as_", "as_strided_", "set_",
+})  # fmt: skip
 
 
 def written(node: Node) -> list[Node] | None:

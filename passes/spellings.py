@@ -93,32 +93,11 @@ _ROWS: list[tuple[str, str, Callable[..., tuple[Any, ...]]]] = [
 _SPELLINGS = {word: (name, order) for name, words, order in _ROWS for word in words.split()}
 
 _NAMESPACES = (torch, torch.nn.functional, operator, torch.Tensor)
-_IN_PLACE_OPERATORS = frozenset(
-    [
-        "iadd",
-        "isub",
-        "imul",
-        "itruediv",
-        "ifloordiv",
-        "imod",
-        "ipow",
-        "imatmul",
-        "iand",
-        "ior",
-        "ixor",
-        "ilshift",
-        "irshift",
-        "setitem",
-        "__setitem__",
-        "__iadd__",
-        "__isub__",
-        "__imul__",
-        "__itruediv__",
-        "__iand__",
-        "__ior__",
-        "__ixor__",
-    ]
-)
+_IN_PLACE_OPERATORS = frozenset({
+    "iadd", "isub", "imul", "itruediv", "ifloordiv", "imod", "ipow", "imatmul",
+    "iand", "ior", "ixor", "ilshift", "irshift", "setitem", "__setitem__",
+    "__iadd__", "__isub__", "__imul__", "__itruediv__", "__iand__", "__ior__", "__ixor__",
+})  # fmt: skip
 VIEWS = frozenset({"reshape", "expand", "transpose", "slice", "getitem"})
 
 

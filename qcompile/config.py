@@ -17,6 +17,10 @@ INSTRUCTION_SETS = ("avx512_bf16", "avx512_vnni", "avx2", "portable")
 
 _PREFIX = "QCOMPILE_"
 _LOG_LEVEL = one_of("debug", "info", "warning", "error", aliases={"warn": "warning"})
+_KV_CACHE_DTYPE = one_of(
+    "auto", "int8", "fp8", "fp8_e4m3", "fp8_e5m2",
+    aliases={"fp8": "fp8_e4m3", "float8_e4m3fn": "fp8_e4m3", "float8_e5m2": "fp8_e5m2"},
+)  # fmt: skip
 _ISA = one_of(*INSTRUCTION_SETS, aliases={"avx512": "avx512_bf16", "avx512vnni": "avx512_vnni"})
 
 
@@ -36,6 +40,9 @@ class Config:
     weight_dtype: str = _option("int8", one_of("int8", "float"))
     activation_scheme: str = _option("dynamic", one_of("dynamic", "none"))
     attention_dtype: str = _option("auto", one_of("auto", "int8", "float"))
+    kv_cache_dtype: str = _option("auto", _KV_CACHE_DTYPE)
+    max_model_len: int | None = _option(None, parsing.count)
+    max_num_batched_tokens: int | None = _option(None, parsing.count)
     skip: tuple[str, ...] = _option((), parsing.names)
     kernels: tuple[str, ...] = _option((), parsing.names)
     disabled_kernels: tuple[str, ...] = _option((), parsing.names)
