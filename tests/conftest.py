@@ -1,0 +1,20 @@
+import os
+
+import pytest
+import torch
+
+# Parallel workers that each took every core would only wait for each other.
+if "PYTEST_XDIST_WORKER" in os.environ:
+    torch.set_num_threads(1)
+
+
+@pytest.fixture(autouse=True)
+def clean_slate(monkeypatch):
+    """No QCOMPILE variable, no compiled graph, a fixed seed and no gradients."""
+    for name in list(os.environ):
+        if name.startswith("QCOMPILE_"):
+            monkeypatch.delenv(name)
+    torch.compiler.reset()
+    torch.manual_seed(0)
+    with torch.no_grad():
+        yield
