@@ -1,5 +1,6 @@
 """A function compiled for any shape, with each graph compiled once however many threads call."""
 
+import builtins
 import threading
 import types
 import warnings
@@ -33,7 +34,8 @@ class Traced:
     def __init__(self, backend: Callable[..., Any], label: str) -> None:
         # Dynamo keeps graphs on the code object, and this one lives and dies with the model.
         self._code = _entry.__code__.replace(co_name=label)
-        entry = types.FunctionType(self._code, {"__name__": __name__, "Tensor": Tensor})
+        scope = {"__name__": __name__, "__builtins__": builtins, "Tensor": Tensor}
+        entry = types.FunctionType(self._code, scope)
         self._compiled = compile_with_gate(entry, backend, self._gate, GRAPH_LIMIT)
         self._lock = threading.Lock()
         self._compiling: int | None = None
