@@ -1,5 +1,6 @@
 """The int8 product alone, through `torch.compile`, as a share of this machine's roofs."""
 
+import itertools
 import statistics
 
 import roofs
@@ -21,7 +22,7 @@ CASES = {
 
 @torch.no_grad()
 def measure(tokens, sizes, repeats):
-    shapes = list(zip(sizes, sizes[1:], strict=False)) * repeats
+    shapes = list(itertools.pairwise(sizes)) * repeats
     model = nn.Sequential(*(nn.Linear(*shape) for shape in shapes))
     torch.compiler.reset()
     fast, x = torch.compile(model, backend="qcompile"), torch.randn(tokens, sizes[0])

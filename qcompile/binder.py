@@ -38,7 +38,7 @@ class _Binding:
         places = [record.planner.places[i] for i in record.plan.folds]
         self.pick_folded = _picker(sorted({p.weight for p in places if p.weight is not None}))
         self.current: tuple[int, list[Any]] = -1, []
-        self.identity: list[tuple[int, int]] = []
+        self.identity: list[tuple[int, Any]] = []
         self.references: list[Any] = []
 
     def release(self) -> None:

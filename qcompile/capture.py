@@ -36,7 +36,7 @@ def capture(module: GraphModule, inputs: list[Any]) -> Captured:
         if isinstance(value := operator.attrgetter(node.target)(module), Tensor) and is_tensor(
             node
         ):
-            copies[node] = _add_input(graph, node, node.target, True)
+            copies[node] = _add_input(graph, node, str(node.target), True)
             attributes.append(value)
     graph.output(_copy_calls(module, graph, copies, ""))
     for node in graph.find_nodes(op="call_method", target="item"):
@@ -62,7 +62,7 @@ def _copy_calls(module: GraphModule, graph: Graph, copies: dict[Node, Any], pref
     for node in module.graph.nodes:
         if node in copies or internals.is_usage_log(node):
             continue
-        args, kwargs = map_arg((node.args, node.kwargs), copies.__getitem__)  # type: ignore[misc]
+        args, kwargs = map_arg((node.args, node.kwargs), copies.__getitem__)
         if node.op == "output":
             return args[0]
         if (body := internals.checkpointed_body(module, node)) is not None:

@@ -59,7 +59,7 @@ def count(value: object) -> int:
 def names(value: object) -> tuple[str, ...]:
     if isinstance(value, str):
         value = re.split(r"[,;\s]+", unquoted(value))
-    items = list(value) if isinstance(value, Iterable) else [value]
+    items: list[Any] = list(value) if isinstance(value, Iterable) else [value]
     if not all(isinstance(item, str) for item in items):
         raise ValueError("use a list of names, or one string with commas between them")
     words = tuple(filter(None, map(unquoted, sorted(items) if isinstance(value, set) else items)))

@@ -67,9 +67,8 @@ class Report:
 
     def __repr__(self) -> str:
         graphs = f"{self.graphs} graph{'s' * (self.graphs != 1)}"
-        lines = [
-            f"qcompile: {self.coverage:.1%} of weights quantized, {graphs}, config {self.config_hash}"
-        ]
+        share = f"{self.coverage:.1%} of weights quantized"
+        lines = [f"qcompile: {share}, {graphs}, config {self.config_hash}"]
         groups: dict[object, list[Site]] = defaultdict(list)
         for site in self.sites:
             groups[_numberless(site.name), site.kind, site.kernel, site.shape, site.reason].append(

@@ -93,9 +93,8 @@ def token_budget(device: torch.device | str, usage: str = "serving", largest_ite
     """
     if (known := unquoted(usage).lower()) not in _GENERAL_BUDGET:
         choices = list(_GENERAL_BUDGET)
-        raise ValueError(
-            f'usage="{usage}" is not supported; use {listing(choices)}{nearest(known, choices, 0.5)}'
-        )
+        hint = nearest(known, choices, 0.5)
+        raise ValueError(f'usage="{usage}" is not supported; use {listing(choices)}{hint}')
     if not isinstance(largest_item, int) or largest_item < 0:
         raise ValueError(f"largest_item must be a count of tokens, got {largest_item!r}")
     chip, budget = chip_of(device), _GENERAL_BUDGET[known]

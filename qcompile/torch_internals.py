@@ -16,7 +16,8 @@ from torch.fx import GraphModule, Node
 
 
 def _address_by_storage(tensor: Tensor) -> int:
-    return int(torch._C._data_address(tensor) + tensor.storage_offset() * tensor.element_size())
+    start = torch._C._data_address(tensor)  # type: ignore[attr-defined]
+    return int(start + tensor.storage_offset() * tensor.element_size())
 
 
 address: Callable[[Tensor], int] = getattr(Tensor, "const_data_ptr", _address_by_storage)
@@ -27,7 +28,7 @@ is_marked: Callable[[Tensor], bool] = torch._C._is_cow_tensor  # type: ignore[at
 
 
 def mark(tensor: Tensor) -> bool:
-    """Makes the storage copy-on-write, if it can be. With the clone gone, a write copies nothing."""
+    """Makes the storage copy-on-write, if it can be. With no clone left, no write copies."""
     try:
         torch._lazy_clone(tensor.detach())
     except RuntimeError:
@@ -36,7 +37,7 @@ def mark(tensor: Tensor) -> bool:
 
 
 def move_to_own_memory(tensor: Tensor) -> None:
-    """Gives the storage ordinary memory with the same bytes. Its tensors stay views of each other."""
+    """Gives the storage ordinary memory with the same bytes. Its tensors still alias."""
     storage = tensor.untyped_storage()
     if hasattr(storage, "_swap_data_ptr_"):
         owned = torch.empty(0, dtype=torch.uint8, device=tensor.device).set_(storage).clone()
@@ -138,12 +139,15 @@ def _tracing_for_any_shape(graph_limit: int) -> Iterator[None]:
     import torch._dynamo
     import torch.fx.experimental._config as shape_config
 
-    limits = {"recompile_limit": graph_limit, "accumulated_recompile_limit": sys.maxsize}
     # Sizes that happen to be equal in the first call must not be assumed equal in the next.
     with (
-        torch._dynamo.config.patch(specialize_float=True, **limits),
-        shape_config.patch(use_duck_shape=False),
-    ):  # type: ignore[attr-defined]
+        torch._dynamo.config.patch(
+            specialize_float=True,
+            recompile_limit=graph_limit,
+            accumulated_recompile_limit=sys.maxsize,
+        ),
+        shape_config.patch(use_duck_shape=False),  # type: ignore[attr-defined]
+    ):
         yield
 
 

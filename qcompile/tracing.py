@@ -71,7 +71,8 @@ class Traced:
             self._compiling = threading.get_ident()
         if not compile_frame() and is_entry:
             warnings.warn(
-                f"qcompile: {code.co_name} runs in float for calls like this one, because Dynamo could "
-                f"not trace it or it has {GRAPH_LIMIT} graphs. TORCH_LOGS=recompiles,graph_breaks says why.",
+                f"qcompile: {code.co_name} runs in float for calls like this one, because Dynamo "
+                f"could not trace it or it has {GRAPH_LIMIT} graphs. "
+                "TORCH_LOGS=recompiles,graph_breaks says why.",
                 stacklevel=1,
             )

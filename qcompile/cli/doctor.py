@@ -48,7 +48,8 @@ def run(arguments: argparse.Namespace) -> tuple[Any, str]:
     rows = [[name, "no" if why else "yes", why or ""] for name, why in refusals.items()]
     lines = [
         ", ".join(f"{name} {version}" for name, version in versions.items()),
-        f"CPU: {platform.machine()}, {torch.get_num_threads()} threads, {' '.join(cpu.instruction_sets)}",
+        f"CPU: {platform.machine()}, {torch.get_num_threads()} threads",
+        f"instruction sets: {', '.join(cpu.instruction_sets)}",
         *(f"{name}={value}" for name, value in variables.items()),
         "",
         *table([["kernel", "available", "reason"], *rows]),

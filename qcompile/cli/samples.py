@@ -20,7 +20,7 @@ def load_model(name: str) -> Any:
     path = Path(name).expanduser()
     name = str(path) if path.exists() else name
     config = transformers.AutoConfig.from_pretrained(name)
-    declared = getattr(
+    declared: Any = getattr(
         transformers, (config.architectures or ["AutoModel"])[0], transformers.AutoModel
     )
     generates = declared is not transformers.AutoModel and declared.can_generate()

@@ -111,7 +111,7 @@ def refresh(model: Any) -> None:
         for watch in {watch for _, watch in watched}:
             watch.invalidate()
         for tensor, watch in watched:
-            for (place, *_), folded in list(watch.constants.items()):  # type: ignore[misc]
+            for (place, *_), folded in list(watch.constants.items()):
                 if place == _place(tensor):
                     folded.update(tensor, Watch.poll(tensor))
 

@@ -34,7 +34,7 @@ class Watch:
 
     def __init__(self) -> None:
         self.generation = 0
-        self.constants: dict[Hashable, Any] = {}
+        self.constants: dict[tuple[Hashable, ...], Any] = {}
         self._markable = True
 
     @staticmethod
@@ -72,7 +72,7 @@ class Watch:
 
 
 def _resize(reference: "weakref.ref[UntypedStorage]", size: int) -> Any:
-    """Torch fails on the first write to a storage that was resized while marked, as by offloading."""
+    """Torch fails on the first write to a storage resized while marked, as by offloading."""
     storage = reference()
     assert storage is not None
     unmark(storage)

@@ -70,7 +70,7 @@ def _results(member: Node) -> dict[int, Node]:
 
 
 class _Writer:
-    """Gives each result a place: an output tensor, or scratch that is reused after its last read."""
+    """Gives each result a place: an output tensor, or scratch, reused after its last read."""
 
     def __init__(
         self,

@@ -40,7 +40,7 @@ class Operands:
         return place
 
     def heads(self, source: Any, dtype: torch.dtype) -> Any:
-        """A tensor that broadcasts to [sequences, heads, tokens, size], but for its last dimension."""
+        """A tensor that broadcasts to [sequences, heads, tokens, size], except along `size`."""
         if (place := self._place(source, "strided")) not in self.strided:
             self.strided.append(place)
             self.integers += [None] * 3
@@ -95,7 +95,7 @@ class Program:
 
 
 def _with_strides(tensor: Tensor) -> tuple[Tensor, list[int]]:
-    """Makes the last stride 1, and gives the three before it, with 0 where the tensor broadcasts."""
+    """Makes the last stride 1, and gives the three before it, 0 where the tensor broadcasts."""
     if tensor.stride(-1) != 1:
         tensor = tensor.contiguous()
     strides = [
