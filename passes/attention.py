@@ -83,7 +83,9 @@ def _fused(node: Node) -> _Found:
         causal or not (is_float(mask) or (is_tensor(mask) and dtype(mask) is torch.bool))
     ):
         raise Unsupported("the mask is of an unusual kind")
-    masks = {} if mask is None else {"keep" if dtype(mask) is torch.bool else "bias": mask}
+    masks: dict[str, Any] = (
+        {} if mask is None else {"keep" if dtype(mask) is torch.bool else "bias": mask}
+    )
     return _Found(node, query, key, value, nodes.Scores(scale, causal=causal)._replace(**masks), [])
 
 

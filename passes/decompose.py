@@ -6,7 +6,6 @@ Each decomposition runs on proxies, and returns None for what it does not cover.
 import inspect
 import math
 import operator
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -82,14 +81,14 @@ def _encoder_layer(
         y = F.linear(y, ffn_weight_1, ffn_bias_1)
         return F.linear(F.gelu(y) if use_gelu else F.relu(y), ffn_weight_2, ffn_bias_2)
 
-    for block, *affine in (
+    for block, weight, bias in (
         (attend, norm_weight_1, norm_bias_1),
         (feed_forward, norm_weight_2, norm_bias_2),
     ):
         if norm_first:
-            x = x + block(F.layer_norm(x, (embed_dim,), *affine, eps))
+            x = x + block(F.layer_norm(x, (embed_dim,), weight, bias, eps))
         else:
-            x = F.layer_norm(x + block(x), (embed_dim,), *affine, eps)
+            x = F.layer_norm(x + block(x), (embed_dim,), weight, bias, eps)
     return x
 
 
@@ -131,7 +130,7 @@ def _functional_attention(*args: Any, **kwargs: Any) -> tuple[Traced, Traced] | 
     return y.squeeze(0), None if weights is None else weights.squeeze(0)
 
 
-_DECOMPOSITIONS: dict[str | None, Callable[..., Any]] = {
+_DECOMPOSITIONS: dict[str | None, Any] = {
     "multi_head_attention_forward": _functional_attention,
     "_native_multi_head_attention": _native_attention,
     "_transformer_encoder_layer_fwd": _encoder_layer,

@@ -41,7 +41,7 @@ def written(node: Node) -> list[Node] | None:
 
 
 def reshapes_in_place(graph: Graph) -> str | None:
-    """Names an operator that changes a tensor's shape, and with it the recorded shapes before it."""
+    """Names an operator that changes a tensor's shape, and with it the shapes recorded earlier."""
     return next((word for word in map(spelling, graph.nodes) if word in _RESHAPES_IN_PLACE), None)
 
 

@@ -43,9 +43,11 @@ def _siblings(first: Node, teams: Mapping[Node, Team], effects: Effects) -> list
     assert isinstance(x, Node)
     siblings, node, last = [first], first, max(x.users)
     while node is not last and (node := node.next).target is not nodes.attention:
-        if teams.get(node) == teams[first] and node.args[0] is x and node.target is nodes.linear:
-            if _is_ready(node.args[1], first) and effects.can_move([node], first):
-                siblings.append(node)
+        alike = (
+            node.target is nodes.linear and teams.get(node) == teams[first] and node.args[0] is x
+        )
+        if alike and _is_ready(node.args[1], first) and effects.can_move([node], first):
+            siblings.append(node)
     return siblings
 
 

@@ -1,4 +1,4 @@
-"""Between a graph's [batch, heads, tokens, size] tensors and the canonical nodes' token-major ones."""
+"""Between a graph's [batch, heads, tokens, size] tensors and the token-major canonical nodes."""
 
 from collections.abc import Callable
 from typing import Any

@@ -246,9 +246,8 @@ def _is_adapter(down: Any, up: Any) -> bool:
     rank, in_features = shape(product_of(down).weight)
     if product_of(down).bias is not None or rank > max(in_features, shape(up)[-1]) // 2:
         return False
-    name, args = call(user := sole_user(up))
-    while user is not None and (
-        name == "cast" or (name == "mul" and any(number(x) is not None for x in args))
-    ):
-        name, args = call(user := sole_user(user))
-    return name == "add"
+    while (up := sole_user(up)) is not None:
+        name, args = call(up)
+        if name != "cast" and not (name == "mul" and any(number(x) is not None for x in args)):
+            return name == "add"
+    return False

@@ -51,7 +51,7 @@ class Branch(NamedTuple):
 
 
 class Heads(NamedTuple):
-    """A [batch, heads, tokens, size] tensor, with the rotary embedding still to be applied to it."""
+    """A [batch, heads, tokens, size] tensor, with its rotary embedding still to be applied."""
 
     tensor: Value
     cos: Value = None
@@ -70,7 +70,7 @@ class Pages(NamedTuple):
 
 
 class Scores(NamedTuple):
-    """`where(keep, cap(scale * q @ k.T) + bias, fill)`, with `causal` hiding keys past the query."""
+    """`where(keep, cap(scale * q @ k.T) + bias, fill)`. `causal` hides keys past the query."""
 
     scale: float
     soft_cap: float = 0.0

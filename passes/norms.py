@@ -92,14 +92,14 @@ def _inner_norm(value: Any, node: Node) -> tuple[Node, nodes.Norm] | None:
 
 
 def _scale(node: Node, x: Any, weight: Any, offset: Any = 0.0) -> bool:
-    found = _inner_norm(x, node)
-    if found is None or number(offset) is None or not _is_vector(weight, x):
+    found, offset = _inner_norm(x, node), number(offset)
+    if found is None or offset is None or not _is_vector(weight, x):
         return False
     source, spec = found
     if spec.weight is not None or spec.bias is not None:
         return False
     return _put_norm(
-        node, source, spec._replace(weight=weight, weight_offset=number(offset), dtype=dtype(node))
+        node, source, spec._replace(weight=weight, weight_offset=offset, dtype=dtype(node))
     )
 
 

@@ -1,5 +1,6 @@
 """Reads the steps between a query-key product and its softmax."""
 
+import itertools
 import math
 import operator
 from typing import Any
@@ -64,8 +65,9 @@ def scaled(node: Any) -> tuple[Node, float] | None:
 def read_scores(path: list[Node], before: Node) -> nodes.Scores:
     """Folds the path's steps into `Scores`, adding any nodes that takes ahead of `before`."""
     scores = nodes.Scores(scale=1.0, nan_if_empty=True)
-    biases, keep = [], None
-    for source, node in zip(path, path[1:], strict=False):
+    biases: list[Node] = []
+    keep = None
+    for source, node in itertools.pairwise(path):
         name, args = call(node)
         masked = bool(biases) or keep is not None
         if not all_equal(shape(node), shape(source)):

@@ -2,6 +2,8 @@
 
 import functools
 import operator
+from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch.fx import Graph, Node
@@ -47,9 +49,9 @@ class Sizes:
             self._nodes[size] = found
         return self._nodes[size]
 
-    def _combine(self, combine: object, a: Node | int, b: Node | int) -> Node:
-        assert callable(combine)
+    def _combine(self, combine: Callable[..., Any], a: Node | int, b: Node | int) -> Node:
         return emit(self._after(*(x for x in (a, b) if isinstance(x, Node))), combine, a, b)
 
     def _after(self, *sources: Node) -> Node:
-        return max(self._last_input, *sources).next
+        latest: Node = max([self._last_input, *sources])
+        return latest.next

@@ -79,7 +79,9 @@ _ROWS: list[tuple[str, str, Callable[..., tuple[Any, ...]]]] = [
     (
         "rms_norm",
         "rms_norm",
-        lambda input, normalized_shape, weight=None, eps=None: (input, normalized_shape, weight, eps),
+        lambda input, normalized_shape, weight=None, eps=None: (
+            (input, normalized_shape, weight, eps)
+        ),
     ),
     (
         "sdpa",
