@@ -17,33 +17,31 @@ class DecodeAttention {
   DecodeAttention(const Job& job, Workspace& workspace)
       : job_(job),
         workspace_(workspace),
-        row_size_(round_up(job.depth * Element::kSize, sizeof(Ints))),
-        staged_(workspace.take<float>(kPanelWidth * std::max(job.depth, job.width))),
-        queries_(workspace.take<char>((kTileRows + kPanelWidth) * row_size_)),
-        keys_(queries_ + kTileRows * row_size_),
-        values_(kChunk, job.width, workspace),
-        softmax_(job.step.soft_cap) {
-    std::fill_n(queries_, (kTileRows + kPanelWidth) * row_size_, 0);
-  }
+        direct_(job.source.has_runs()),
+        depth_(round_up(job.depth, kSlab)),
+        width_(round_up(job.width, kSlab)),
+        staged_(workspace.take<float>(kPanelWidth * std::max(depth_, width_))),
+        queries_(workspace.take<char>(kRunRows * query_size())),
+        softmax_(job.step.soft_cap) {}
 
   void run() {
     const Team& team = job_.frame.team;
     const Index chunks = std::max<Index>(ceil_div(job_.key_length, kChunk), 1), rows = job_.rows;
     const Index count = job_.units() * chunks * rows;
-    const Index size = count * (sizeof(Gathered) + 4 * job_.width);
+    const Index size = count * (sizeof(Gathered) + 4 * width_);
     char* memory = workspace_.take<char>(chunks == 1 || team.index == 0 ? size : 0);
     if (chunks > 1) memory = team.broadcast(memory);
     float* const sums = reinterpret_cast<float*>(memory);
-    Gathered* const gathered = reinterpret_cast<Gathered*>(sums + count * job_.width);
+    Gathered* const gathered = reinterpret_cast<Gathered*>(sums + count * width_);
 
     const Range tasks = team.share(job_.units() * chunks);
     for (Index task = tasks.begin; task < tasks.end; ++task) {
       for (Index r = task * rows; r < (task + 1) * rows; ++r) {
-        gathered[r].values = sums + r * job_.width;
-        gathered[r].reset(job_.width);
+        gathered[r].values = sums + r * width_;
+        gathered[r].reset(width_);
       }
-      for (Index r = 0; r < rows; r += kTileRows) {
-        attend(task / chunks, {r, std::min(r + kTileRows, rows)}, task % chunks * kChunk,
+      for (Index r = 0; r < rows; r += kRunRows) {
+        attend(task / chunks, {r, std::min(r + kRunRows, rows)}, task % chunks * kChunk,
                gathered + task * rows + r);
       }
     }
@@ -53,8 +51,7 @@ class DecodeAttention {
     for (Index unit = units.begin; unit < units.end; ++unit) {
       for (Index r = 0; r < rows; ++r) {
         Gathered* const first = gathered + unit * chunks * rows + r;
-        for (Index chunk = 1; chunk < chunks; ++chunk)
-          first->merge(first[chunk * rows], job_.width);
+        for (Index chunk = 1; chunk < chunks; ++chunk) first->merge(first[chunk * rows], width_);
         typename Job::Query query;
         job_.list_queries(unit, {r, r + 1}, &query);
         job_.finish(query, *first);
@@ -66,75 +63,107 @@ class DecodeAttention {
 
  private:
   using Element = typename Dot::Element;
-
-  // One chunk's values, as floats, fit in the L1 cache.
+  // One chunk's keys and values stay in the L2 cache, from their fetch to the last row's use.
   static constexpr Index kChunk = 256;
-  static constexpr Index kFetchAhead = 2 * kPanelWidth;
+
+  Index query_size() const { return depth_ * Element::kSize; }
 
   void attend(Index unit, Range rows, Index first_key, Gathered* gathered) {
-    typename Job::Query queries[kTileRows];
-    MaskRow masks[kTileRows];
-    const Index count = rows.size(), sequence = job_.sequence_of(unit), head = job_.head_of(unit);
-    const Range keys{first_key,
-                     round_up(std::min(first_key + kChunk, job_.key_length), kPanelWidth)};
-    if (keys.size() == 0) return;
+    const Index sequence = job_.sequence_of(unit), head = job_.head_of(unit), count = rows.size();
+    if (unit != unit_ || rows.begin != first_row_) take_queries(unit, rows);
+    const Range keys{std::max(first_key, span_.begin), std::min(first_key + kChunk, span_.end)};
+    if (keys.size() <= 0) return;
+
+    // While the keys are multiplied their values are fetched, and then the next chunk's keys.
+    const auto ahead = [&](Side side, Index key) -> const char* {
+      if (!direct_ || key >= span_.end) return reinterpret_cast<const char*>(staged_);
+      const Run run = job_.source.run(side, sequence, head, job_.run_at(sequence, key));
+      if (run.scales) __builtin_prefetch(run.scales, 0, 2);
+      return run.data;
+    };
+    const auto kernels = [&](Side side) {
+      return run_kernels<Dot>(direct_ ? job_.source.type(side) : Type::float32, count);
+    };
+    alignas(kLine) float scales[2][kChunk];
+    Run values[kChunk / kPanelWidth] = {};
+    const auto score = kernels(kKey).score;
+    for (Index i = 0; i < keys.size(); i += kPanelWidth) {
+      const Run run = run_of(kKey, sequence, head, keys.begin + i, scales[kKey] + i);
+      score({run, depth_, queries_, query_size(), softmax_.scores[0] + i, sizeof softmax_.scores[0],
+             ahead(kValue, keys.begin + i)});
+    }
+    const bool scaled = direct_ && size_of(job_.source.type(kKey)) == 1;
+    for (Index i = 0; direct_ && i < keys.size(); i += kPanelWidth)
+      values[i / kPanelWidth] = run_of(kValue, sequence, head, keys.begin + i, scales[kValue] + i);
+    for (Index r = 0; r < count; ++r) {
+      const auto finish = [&, scale = job_.step.scale](const float* sums, Index key) {
+        const Floats x = read<Floats>(sums) * scale;
+        return scaled ? x * read<Floats>(scales[kKey] + key - keys.begin) : x;
+      };
+      softmax_.weigh(r, keys, masks_[r], gathered[r], width_, finish,
+                     scaled ? scales[kValue] : nullptr);
+    }
+    const auto gather = kernels(kValue).gather;
+    for (Index i = 0; i < keys.size(); i += kPanelWidth) {
+      const Run run = direct_ ? values[i / kPanelWidth]
+                              : run_of(kValue, sequence, head, keys.begin + i, nullptr);
+      gather({run, width_, softmax_.weights[0] + i * Element::kSize, sizeof softmax_.weights[0],
+              gathered->values, 4 * width_, ahead(kKey, keys.end + i)});
+    }
+  }
+
+  void take_queries(Index unit, Range rows) {
+    typename Job::Query queries[kRunRows];
     job_.list_queries(unit, rows, queries);
-    for (Index r = 0; r < count; ++r) {
-      masks[r] = job_.mask_of(queries[r]);
-      job_.queries(sequence, queries[r].head, queries[r].token, staged_);
+    span_ = kNoKeys;
+    for (Index r = 0; r < rows.size(); ++r) {
+      masks_[r] = job_.mask_of(queries[r]);
+      if (r == 0 || !job_.mask.same_for_all_heads() || queries[r].token != queries[r - 1].token)
+        span_ = cover(span_, masks_[r].span());
+      std::fill(staged_ + job_.depth, staged_ + depth_, 0.f);
+      job_.queries(queries[r].sequence, queries[r].head, queries[r].token, staged_);
       if (job_.source.rotated()) rotate(staged_, staged_, job_.depth);
-      narrow(staged_, queries_ + r * row_size_);
+      pack_run_query<Dot>(staged_, depth_, queries_ + r * query_size());
     }
-
-    for (Index key = keys.begin; key < keys.end; key += kPanelWidth) {
-      if (key + kFetchAhead < job_.key_length) {
-        for (const Side side : {kKey, kValue})
-          job_.source.prefetch_run(side, sequence, head, key + kFetchAhead);
-      }
-      job_.source.read_run(kKey, sequence, head, job_.run_at(key), staged_);
-      for (Index k = 0; k < kPanelWidth; ++k)
-        narrow(staged_ + k * job_.depth, keys_ + k * row_size_);
-      for (Index r = 0; r < count; ++r)
-        score_run(queries_ + r * row_size_, softmax_.scores[r] + key - keys.begin);
-      job_.source.read_run(kValue, sequence, head, job_.run_at(key), staged_);
-      values_.set_run(key - keys.begin, staged_);
-    }
-    for (Index r = 0; r < count; ++r) {
-      softmax_.weigh(r, keys, masks[r], gathered[r], job_.width,
-                     [scale = job_.step.scale](const float* sums, Index) {
-                       return read<Floats>(sums) * scale;
-                     });
-    }
-    softmax_.gather(count, {0, keys.size()}, values_, gathered->values);
+    unit_ = unit;
+    first_row_ = rows.begin;
   }
 
-  QCOMPILE_INLINE void narrow(const float* row, char* to) const {
-    const Index depth = job_.depth;
-    for (Index i = 0; i < depth; i += kLanes)
-      Element::store(to + i * Element::kSize, read<Floats>(row + i));
+  // Also copies the run's scales, with zeros for the tokens that it lacks.
+  QCOMPILE_INLINE Run run_of(Side side, Index sequence, Index head, Index key,
+                             float* scales) const {
+    const Range tokens = job_.run_at(sequence, key);
+    if (!direct_) return stage(side, sequence, head, tokens);
+    const Run run = job_.source.run(side, sequence, head, tokens);
+    for (Index i = 0; run.scales && i < kPanelWidth; i += kLanes)
+      write(scales + i,
+            lane_numbers() < int(run.count - i) ? read<Floats>(run.scales + i) : Floats{});
+    return run;
   }
 
-  void score_run(const char* query, float* scores) const {
-    const Index size = row_size_;
-    for (Index first = 0; first < kPanelWidth; first += kLanes) {
-      Floats sums[kLanes] = {};
-      for (Index i = 0; i < size; i += sizeof(Ints)) {
-        const Ints words = read<Ints>(query + i);
-#pragma GCC unroll 16
-        for (int k = 0; k < kLanes; ++k)
-          sums[k] = Dot::dot(sums[k], words, read<Ints>(keys_ + (first + k) * size + i));
-      }
-      write(scores + first, sum_each(sums));
+  // For heads that are no whole number of slabs, or still need their rotary embedding.
+  Run stage(Side side, Index sequence, Index head, Range tokens) const {
+    const Index size = side == kKey ? job_.depth : job_.width,
+                slabs = side == kKey ? depth_ : width_;
+    job_.source.read_run(side, sequence, head, tokens, staged_);
+    for (Index t = kPanelWidth - 1; size != slabs && t >= 0; --t) {
+      std::memmove(staged_ + t * slabs, staged_ + t * size, 4 * size);
+      std::fill_n(staged_ + t * slabs + size, slabs - size, 0.f);
     }
+    return {reinterpret_cast<const char*>(staged_), Type::float32, 4 * slabs, kPanelWidth, nullptr};
   }
 
   const Job& job_;
   Workspace& workspace_;
-  const Index row_size_;
+  const bool direct_;
+  const Index depth_;
+  const Index width_;
   float* const staged_;
   char* const queries_;
-  char* const keys_;
-  const ValuePanels<Dot> values_;
+  Index unit_ = -1;
+  Index first_row_ = 0;
+  Range span_ = kNoKeys;
+  MaskRow masks_[kRunRows];
   SoftmaxTile<Dot> softmax_;
 };
 

@@ -1,7 +1,7 @@
 // What both attention kernels know about a step.
 #pragma once
 
-#include "keys.h"
+#include "pages.h"
 #include "softmax.h"
 
 namespace qcompile {
@@ -16,7 +16,7 @@ struct AttentionJob {
         frame(frame),
         queries(step.query, frame),
         key_length(frame.number(step.key_length)),
-        mask(step.masking, key_length, frame),
+        mask(step.masking, key_length, source.lengths(), frame),
         group(queries.count / source.heads()),
         rows(frame.length * group),
         depth(queries.padded),
@@ -47,7 +47,9 @@ struct AttentionJob {
   Index sequence_of(Index unit) const { return unit / source.heads(); }
   Index head_of(Index unit) const { return unit % source.heads(); }
   Index units() const { return frame.sequences * source.heads(); }
-  Range run_at(Index key) const { return {key, std::min(key + kPanelWidth, key_length)}; }
+  Range run_at(Index sequence, Index key) const {
+    return {key, std::min(key + kPanelWidth, mask.length(sequence))};
+  }
 
   void list_queries(Index unit, Range range, Query* list) const {
     const Index first_head = head_of(unit) * group;

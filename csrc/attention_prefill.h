@@ -94,16 +94,16 @@ class PrefillAttention {
   static constexpr Index kBlock = 48;
 
   void pack_head(Index sequence, Index head) {
-    const Index depth = job_.depth;
-    for (Index key = 0; key < padded_keys_; key += kPanelWidth) {
+    const Index depth = job_.depth, end = job_.mask.length(sequence);
+    for (Index key = 0; key < end; key += kPanelWidth) {
       float* rows = key_rows_ + key * depth;
-      job_.source.read_run(kKey, sequence, head, job_.run_at(key), rows);
+      job_.source.read_run(kKey, sequence, head, job_.run_at(sequence, key), rows);
       if (job_.source.rotated()) rotate_rows(rows);
-      job_.source.read_run(kValue, sequence, head, job_.run_at(key), staged_);
+      job_.source.read_run(kValue, sequence, head, job_.run_at(sequence, key), staged_);
       values_.set_run(key, staged_);
     }
     if (job_.step.quantized && job_.step.soft_cap == 0) center_keys(sequence, head);
-    for (Index key = 0; key < padded_keys_; key += kPanelWidth) {
+    for (Index key = 0; key < end; key += kPanelWidth) {
       Scores::pack_keys(key_rows_ + key * depth, depth, keys_ + key / kPanelWidth * panel_size_);
     }
   }
@@ -123,7 +123,7 @@ class PrefillAttention {
       shared_sequence_ = sequence;
     }
     if (shared_count_ == 0) return;
-    const Index depth = job_.depth, keys = job_.key_length;
+    const Index depth = job_.depth, keys = job_.mask.length(sequence);
     const std::int32_t* const shared = shared_;
     for (float* column = key_rows_; column < key_rows_ + depth; column += kLanes) {
       Floats sum = {};

@@ -24,13 +24,16 @@ class HeadReader {
   const Index size;
   const Index padded;
 
+  const HeadRows& rows() const { return rows_; }
+  bool turns() const { return half_ > 0; }
+
   // Fills `padded` floats.
   QCOMPILE_INLINE void operator()(Index sequence, Index head, Index token, float* to) const {
     const Row row = rows_.row(sequence, head, token, size);
     // Heads are read one after the other, each in short runs that the CPU does not foresee.
     rows_.row(sequence, head + 1, token, size).prefetch();
     row.copy_to(to, padded);
-    if (half_ > 0)
+    if (turns())
       turn(row, cos_.row(sequence, head, token, 0), sin_.row(sequence, head, token, 0), to);
   }
 

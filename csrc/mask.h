@@ -54,16 +54,25 @@ struct MaskRow {
 
 class Mask {
  public:
-  Mask(const Masking& masking, Index key_length, const Frame& frame)
+  // `lengths`, if not null, has each sequence's own count of keys.
+  Mask(const Masking& masking, Index key_length, const std::int32_t* lengths, const Frame& frame)
       : masking_(masking),
         key_length_(key_length),
+        lengths_(lengths),
         queries_(frame.length),
         bias_(masking.bias ? frame.heads(*masking.bias) : HeadRows{}),
         keep_(masking.keep ? frame.heads(*masking.keep) : HeadRows{}) {}
 
+  QCOMPILE_INLINE Index length(Index sequence) const {
+    return lengths_ ? std::min<Index>(lengths_[sequence], key_length_) : key_length_;
+  }
+
   QCOMPILE_INLINE MaskRow row(Index sequence, Index head, Index token) const {
+    Index end = length(sequence);
+    if (masking_.causal == Causal::from_start) end = std::min(token + 1, end);
+    if (masking_.causal == Causal::from_end) end -= queries_ - 1 - token;
     return {bias_.row(sequence, head, token, key_length_), keep_.row(sequence, head, token, 0).data,
-            masking_.fill, masking_.causal ? std::min(token + 1, key_length_) : key_length_};
+            masking_.fill, end};
   }
 
   bool same_for_all_heads() const { return bias_.head_stride == 0 && keep_.head_stride == 0; }
@@ -72,7 +81,7 @@ class Mask {
   // Gives up, returning 0, once the count is down to 1.
   Index find_shared_keys(Index sequence, Range heads, std::int32_t* shared) const {
     const bool same_for_all_queries =
-        !masking_.causal && bias_.token_stride == 0 && keep_.token_stride == 0;
+        masking_.causal == Causal::no && bias_.token_stride == 0 && keep_.token_stride == 0;
     if (same_for_all_heads()) heads.end = heads.begin + 1;
     std::fill_n(shared, round_up(key_length_, kLanes), -1);
     Index count = 0;
@@ -95,6 +104,7 @@ class Mask {
  private:
   const Masking& masking_;
   Index key_length_;
+  const std::int32_t* lengths_;
   Index queries_;
   HeadRows bias_;
   HeadRows keep_;

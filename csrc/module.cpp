@@ -8,33 +8,13 @@
 #include <omp.h>
 #include <pthread.h>
 
-#include "steps.h"
+#include "targets.h"
 
 namespace nb = nanobind;
 
 namespace qcompile {
 
-extern const Target portable, avx2, avx512_vnni, avx512_bf16;
-
 namespace {
-
-// The targets that this CPU can run, fastest first.
-std::vector<std::pair<std::string, Target>> targets() {
-  std::vector<std::pair<std::string, Target>> found;
-#ifdef __x86_64__
-  const bool has_avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") &&
-                        __builtin_cpu_supports("f16c");
-  const bool has_vnni = has_avx2 && __builtin_cpu_supports("avx512vnni") &&
-                        __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&
-                        __builtin_cpu_supports("avx512vl");
-  if (has_vnni && __builtin_cpu_supports("avx512bf16"))
-    found.emplace_back("avx512_bf16", avx512_bf16);
-  if (has_vnni) found.emplace_back("avx512_vnni", avx512_vnni);
-  if (has_avx2) found.emplace_back("avx2", avx2);
-#endif
-  found.emplace_back("portable", portable);
-  return found;
-}
 
 // Binds a struct whose constructor takes its fields in order.
 template <class Struct, class... Fields>
@@ -61,13 +41,17 @@ void bind_steps(nb::module_& m) {
       .value("gelu_tanh", Activation::gelu_tanh)
       .value("silu", Activation::silu)
       .value("quick_gelu", Activation::quick_gelu);
+  nb::enum_<Causal>(m, "Causal")
+      .value("no", Causal::no)
+      .value("from_start", Causal::from_start)
+      .value("from_end", Causal::from_end);
   bind_struct<Rows, Index, bool, Type, Index>(m, "Rows");
   bind_struct<Strided, Index, Type, Index>(m, "Strided");
   bind_struct<Columns, Rows, Index, Index>(m, "Columns");
   bind_struct<Rotary, Strided, Strided, Index>(m, "Rotary");
   bind_struct<Heads, decltype(Heads::source), Index, Index, optional<Rotary>>(m, "Heads");
-  bind_struct<Pages, Index, Index, Index, Index, Type, Index, Index, Index, Index, Index>(m,
-                                                                                          "Pages");
+  bind_struct<Pages, Index, Index, Index, Index, Index, Index, Type, Index, Index, Index, Index,
+              Index>(m, "Pages");
   bind_struct<Norm, bool, float, float, optional<Rows>, optional<Rows>>(m, "Norm");
   bind_struct<Product, Index, optional<Rows>>(m, "Product");
   bind_struct<Branch, Product, Activation, optional<Product>, optional<Rows>, Rows>(m, "Branch");
@@ -75,9 +59,9 @@ void bind_steps(nb::module_& m) {
       m, "LinearStep");
   bind_struct<NormStep, Rows, Norm, Index, Rows>(m, "NormStep");
   bind_struct<RotaryStep, Heads, Rows>(m, "RotaryStep");
-  bind_struct<AppendStep, Heads, Heads, Pages, Index>(m, "AppendStep");
+  bind_struct<AppendStep, Heads, Heads, Pages>(m, "AppendStep");
   bind_struct<DenseKeys, Heads, Heads>(m, "DenseKeys");
-  bind_struct<Masking, optional<Strided>, optional<Strided>, float, bool, bool>(m, "Masking");
+  bind_struct<Masking, optional<Strided>, optional<Strided>, float, Causal, bool>(m, "Masking");
   bind_struct<AttentionStep, Heads, decltype(AttentionStep::keys), Index, Masking, float, float,
               bool, Rows>(m, "AttentionStep");
   bind_struct<Program, std::vector<Step>, Index>(m, "Program");

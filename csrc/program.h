@@ -14,7 +14,9 @@ void attend(const AttentionStep& step, const Source& source, const Frame& frame)
   Workspace workspace;
   // Packing the keys pays only once they serve more than a tile of queries.
   if (frame.length == 1 || job.rows <= kTileRows) {
-    if (step.quantized || Source::kNarrow)
+    const bool rounds = step.quantized || size_of(source.type(kKey)) == 1;
+    if (rounds && source.has_runs() && fits_bfloat16(source.type(kKey)) &&
+        fits_bfloat16(source.type(kValue)))
       return DecodeAttention<HalfDot, Source>(job, workspace).run();
     return DecodeAttention<Float32Dot, Source>(job, workspace).run();
   }
@@ -23,8 +25,7 @@ void attend(const AttentionStep& step, const Source& source, const Frame& frame)
 }
 
 void run_step(const AttentionStep& step, const Frame& frame) {
-  const auto run = [&](const auto& source) { attend(step, source, frame); };
-  std::visit([&](const auto& keys) { with_source(keys, frame, run); }, step.keys);
+  std::visit([&](const auto& keys) { attend(step, source_of(keys, frame), frame); }, step.keys);
 }
 
 void run_steps(const Program& program, const Frame& frame) {
@@ -70,6 +71,7 @@ void run(const Program& program, const Call& call) {
   const int threads = worth_threads(program, call) ? call.threads : 1;
   const Index per_sequence = call.length * program.scratch_width;
   const Range sequences{0, call.sequences};
+  check_pages(program, Frame(call, sequences, nullptr, Team{}));
 
   if (const Index blocks = independent_blocks(call)) {
     std::atomic<Index> next{0};

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "mask.h"
-#include "tile.h"
+#include "runs.h"
 
 namespace qcompile {
 namespace {
@@ -84,13 +84,15 @@ class SoftmaxTile {
  public:
   explicit SoftmaxTile(float soft_cap) : soft_cap_(soft_cap) {}
 
-  alignas(kLine) float scores[kTileRows][kKeyChunk + kPanelWidth];
+  static constexpr int kRows = std::max(kTileRows, kRunRows);
+  alignas(kLine) float scores[kRows][kKeyChunk + kPanelWidth];
+  alignas(kLine) char weights[kRows][kKeyChunk * Dot::Element::kSize + kLine];
 
   // Turns one row of `scores`, which starts at `keys.begin`, into weights. `score(raw, key)`
-  // finishes the product that was left there.
+  // finishes the product that was left there. The weights take in `value_scales`, if there are any.
   template <class Score>
   QCOMPILE_INLINE void weigh(Index row, Range keys, const MaskRow mask, Gathered& gathered,
-                             Index width, Score score) {
+                             Index width, Score score, const float* value_scales = nullptr) {
     float* const values = scores[row] - keys.begin;
     Floats peaks = splat(gathered.peak);
     const auto finish = [&](Range range, auto adjust) {
@@ -112,8 +114,9 @@ class SoftmaxTile {
     const float shift = gathered.peak == -kInfinity ? 0.f : gathered.peak;
     Floats totals = {};
     Index i = 0;
-    for (; i + 4 * kLanes <= keys.size(); i += 4 * kLanes) totals += exponentiate<4>(row, i, shift);
-    for (; i < keys.size(); i += kLanes) totals += exponentiate<1>(row, i, shift);
+    for (; i + 4 * kLanes <= keys.size(); i += 4 * kLanes)
+      totals += exponentiate<4>(row, i, shift, value_scales);
+    for (; i < keys.size(); i += kLanes) totals += exponentiate<1>(row, i, shift, value_scales);
     gathered.total += sum_lanes(totals);
   }
 
@@ -121,25 +124,27 @@ class SoftmaxTile {
   void gather(Index rows, Range keys, const ValuePanels<Dot>& values, float* sums) const {
     multiply_across<Dot, Mode::accumulate>(
         rows, values.width / kPanelWidth,
-        {weights_, sizeof weights_[0], values.at(keys.begin), values.stride,
+        {weights, sizeof weights[0], values.at(keys.begin), values.stride,
          keys.size() / Dot::kPerWord, sums, 4 * values.width});
   }
 
  private:
   template <int kCount>
-  QCOMPILE_INLINE Floats exponentiate(Index row, Index first, float shift) {
+  QCOMPILE_INLINE Floats exponentiate(Index row, Index first, float shift, const float* scales) {
     using Element = typename Dot::Element;
-    const auto weights = exp2<Element::kSize == 4>(Batch<kCount>::of(
+    const auto powers = exp2<Element::kSize == 4>(Batch<kCount>::of(
         [&](int i) { return (read<Floats>(scores[row] + first + i * kLanes) - shift) * kLog2E; }));
-    Floats total = weights[0];
-    for (int i = 1; i < kCount; ++i) total += weights[i];
-    for (int i = 0; i < kCount; ++i)
-      Element::store(weights_[row] + (first + i * kLanes) * Element::kSize, weights[i]);
+    Floats total = powers[0];
+    for (int i = 1; i < kCount; ++i) total += powers[i];
+    for (int i = 0; i < kCount; ++i) {
+      const Index key = first + i * kLanes;
+      Element::store(weights[row] + key * Element::kSize,
+                     scales ? powers[i] * read<Floats>(scales + key) : powers[i]);
+    }
     return total;
   }
 
   float soft_cap_;
-  alignas(kLine) char weights_[kTileRows][kKeyChunk * Dot::Element::kSize + kLine];
 };
 
 }  // namespace

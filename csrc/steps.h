@@ -1,7 +1,7 @@
 // The work that Python hands to native code: a program of steps over numbered values.
 //
 // A program runs on `sequences` x `length` tokens. Most values are matrices with one row per token.
-// Python has checked every shape, so nothing here or below checks again.
+// Python has checked every shape. Only the contents of a cache's table are checked again.
 #pragma once
 
 #include <cstdint>
@@ -58,8 +58,10 @@ struct Heads {
 struct Pages {
   Index data;
   Index scales;
-  Index table;         // int32 [sequence, :] of page numbers.
-  Index table_stride;  // Index into Call::numbers.
+  Index table;    // int32 [sequence, :] of page numbers.
+  Index lengths;  // int32 [sequence] of token counts, those that this call adds included.
+  Index count;    // Index into Call::numbers, as is the next.
+  Index table_stride;
   Type type;
   Index layer;
   Index layers;
@@ -115,7 +117,6 @@ struct AppendStep {
   Heads key;
   Heads value;
   Pages pages;
-  Index past;  // Index into Call::numbers of the count of tokens already in the cache.
 };
 
 struct DenseKeys {
@@ -123,11 +124,14 @@ struct DenseKeys {
   Heads value;
 };
 
+// Whether the first query lines up with the first key, or the last with the last.
+enum class Causal { no, from_start, from_end };
+
 struct Masking {
   std::optional<Strided> bias;
   std::optional<Strided> keep;  // Boolean. Where false, the score becomes `fill`.
   float fill;
-  bool causal;
+  Causal causal;
   bool nan_if_empty;  // What softmax gives for a row of -inf; fused attention gives zero.
 };
 

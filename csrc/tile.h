@@ -125,11 +125,58 @@ void multiply_tile(const Tile& tile) {
   }
 }
 
+template <class Dot, Mode kMode, int kRows, int kPanels>
+constexpr auto kTileKernel = multiply_tile<Dot, kMode, kRows, kPanels>;
+
+#ifdef QCOMPILE_HAS_BYTE_MATRICES
+// Takes two rows and two lines at a time; an int8 row has an even number of words. An odd last row
+// is paired with itself.
+template <Mode kMode, int kRows>
+void multiply_row_pairs(const Tile& tile) {
+  constexpr int kPairs = (kRows + 1) / 2, kVectors = kPanelVectors;
+  const auto word_of = [&](int row, Index word) {
+    return static_cast<const char*>(tile.left) + std::min(row, kRows - 1) * tile.left_stride +
+           4 * word;
+  };
+  RowPair sums[kPairs][kVectors] = {};
+  for (Index word = 0; word < tile.words; word += 2) {
+    if constexpr (kMode == Mode::stream) {
+      for (const Index ahead : {word, word + 1})
+        __builtin_prefetch(tile.ahead + ahead * tile.ahead_step, 0, 2);
+    }
+    Ints left[kPairs];
+#pragma GCC unroll 8
+    for (int p = 0; p < kPairs; ++p)
+      left[p] = RowPair::read_left(word_of(2 * p, word), word_of(2 * p + 1, word));
+#pragma GCC unroll 8
+    for (int v = 0; v < kVectors; ++v) {
+      const char* line = tile.panels + word * kLine + v * sizeof(Ints);
+#pragma GCC unroll 8
+      for (int p = 0; p < kPairs; ++p)
+        sums[p][v].add(left[p], read<Ints>(line), read<Ints>(line + kLine));
+    }
+  }
+
+#pragma GCC unroll 8
+  for (int r = 0; r < kRows; ++r) {
+#pragma GCC unroll 8
+    for (int v = 0; v < kVectors; ++v) {
+      char* to = static_cast<char*>(tile.sums) + r * tile.sums_stride + v * sizeof(Ints);
+      write(to, sums[r / 2][v].row(r % 2) + (kMode == Mode::accumulate ? read<Ints>(to) : Ints{}));
+    }
+  }
+}
+
+template <Mode kMode, int kRows>
+constexpr auto kTileKernel<Int8Dot, kMode, kRows, 1> =
+    kRows == 1 ? multiply_tile<Int8Dot, kMode, 1, 1> : multiply_row_pairs<kMode, kRows>;
+#endif
+
 template <class Dot, Mode kMode, int... kShape>
 QCOMPILE_INLINE void multiply_shape(Index shape, const Tile& tile,
                                     std::integer_sequence<int, kShape...>) {
   static constexpr void (*kKernels[])(const Tile&) = {
-      multiply_tile<Dot, kMode, kShape / kTilePanels + 1, kShape % kTilePanels + 1>...};
+      kTileKernel<Dot, kMode, kShape / kTilePanels + 1, kShape % kTilePanels + 1>...};
   kKernels[shape](tile);
 }
 

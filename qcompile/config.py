@@ -12,7 +12,15 @@ from . import parsing
 from .parsing import Parser, one_of
 
 DEVICE_TYPES = ("cpu", "cuda", "xla", "xpu")
-INSTRUCTION_SETS = ("avx512_bf16", "avx512_vnni", "avx2", "portable")
+INSTRUCTION_SETS = (
+    "avx512_bf16",
+    "avx512_vnni",
+    "avx_vnni",
+    "avx2",
+    "neon_i8mm",
+    "neon_dot",
+    "portable",
+)
 """Fastest first."""
 
 _PREFIX = "QCOMPILE_"
@@ -21,7 +29,10 @@ _KV_CACHE_DTYPE = one_of(
     "auto", "int8", "fp8", "fp8_e4m3", "fp8_e5m2",
     aliases={"fp8": "fp8_e4m3", "float8_e4m3fn": "fp8_e4m3", "float8_e5m2": "fp8_e5m2"},
 )  # fmt: skip
-_ISA = one_of(*INSTRUCTION_SETS, aliases={"avx512": "avx512_bf16", "avx512vnni": "avx512_vnni"})
+_ISA = one_of(
+    *INSTRUCTION_SETS,
+    aliases={"avx512": "avx512_bf16", "avx512vnni": "avx512_vnni", "avxvnni": "avx_vnni"},
+)
 
 
 def _option(default: Any, parse: Parser) -> Any:

@@ -1,8 +1,22 @@
 """What tests of every kind need: small models, and measures of a result."""
 
+import os
+import subprocess
+import sys
+import textwrap
+from pathlib import Path
+
+import torch
 from torch import nn
 
 import qcompile
+from qcompile.kernels.cpu.native import targets
+
+ISAS = list(targets())
+"""The instruction sets that this CPU can run."""
+
+FLOAT = {"weight_dtype": "float", "attention_dtype": "float"}
+"""Options under which every rewrite happens and nothing is rounded."""
 
 INT8_ERROR = 0.03
 """Rounding both sides of a product to int8 costs about 1%, and a few layers add up."""
@@ -32,3 +46,44 @@ def tiny(model_class, **settings):
 def rewritten(model, kind="linear"):
     """The sites of one kind that have a kernel."""
     return [site for site in qcompile.explain(model).sites if site.kind == kind and site.kernel]
+
+
+class Apply(nn.Module):
+    """A module whose forward is `function(self, *inputs)`, with the given attributes."""
+
+    def __init__(self, function, **attributes):
+        super().__init__()
+        self.function = function
+        for name, value in attributes.items():
+            setattr(self, name, value)
+        self.eval()
+
+    def forward(self, *inputs):
+        return self.function(self, *inputs)
+
+
+def parameter(*shape):
+    return nn.Parameter(torch.randn(shape) / shape[-1] ** 0.5)
+
+
+def compiled(model, dynamic=None, **options):
+    return torch.compile(model, backend="qcompile", dynamic=dynamic, options=options)
+
+
+def as_written(model, *args, **kwargs):
+    with torch.compiler.set_stance("force_eager"):
+        return model(*args, **kwargs)
+
+
+def run_python(code, *arguments, **environment):
+    """Runs code in a new process, and returns what it printed."""
+    result = subprocess.run(
+        [sys.executable, "-c", textwrap.dedent(code), *map(str, arguments)],
+        env=os.environ | environment,
+        cwd=Path(__file__).parent,
+        capture_output=True,
+        text=True,
+        timeout=300,
+    )
+    assert result.returncode == 0, result.stderr
+    return result.stdout.strip()

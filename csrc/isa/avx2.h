@@ -1,10 +1,7 @@
-// AVX2 with FMA and F16C.
+// AVX2 without VNNI.
 #pragma once
 
-#include <immintrin.h>
-
-#define QCOMPILE_LANES 8
-#include "vectors.h"
+#include "avx.h"
 
 namespace qcompile {
 namespace {
@@ -20,35 +17,6 @@ QCOMPILE_INLINE Ints dot_bytes(Ints sum, Ints left, Ints right) {
   const __m256i pairs = _mm256_maddubs_epi16(_mm256_abs_epi8(__m256i(right)),
                                              _mm256_sign_epi8(__m256i(left), __m256i(right)));
   return sum + Ints(_mm256_madd_epi16(pairs, _mm256_set1_epi16(1)));
-}
-
-QCOMPILE_INLINE Floats fma(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }
-QCOMPILE_INLINE Floats max(Floats a, Floats b) { return _mm256_max_ps(a, b); }
-QCOMPILE_INLINE Floats min(Floats a, Floats b) { return _mm256_min_ps(a, b); }
-QCOMPILE_INLINE Ints round_to_ints(Floats x) { return Ints(_mm256_cvtps_epi32(x)); }
-
-QCOMPILE_INLINE Ints load_bytes(const void* from) {
-  return Ints(_mm256_cvtepi8_epi32(_mm_cvtsi64_si128(read<std::int64_t>(from))));
-}
-QCOMPILE_INLINE Words load_shorts(const void* from) {
-  return Words(_mm256_cvtepu16_epi32(read<__m128i>(from)));
-}
-
-QCOMPILE_INLINE __m128i narrow(__m256i x) {
-  return _mm_packus_epi32(_mm256_castsi256_si128(x), _mm256_extracti128_si256(x, 1));
-}
-QCOMPILE_INLINE void store_bytes(void* to, Ints x) {
-  const __m128i shorts = narrow(__m256i(x & 0xff));
-  write(to, _mm_cvtsi128_si64(_mm_packus_epi16(shorts, shorts)));
-}
-QCOMPILE_INLINE void store_shorts(void* to, Words x) { write(to, narrow(__m256i(x))); }
-
-#define QCOMPILE_HAS_FLOAT16
-QCOMPILE_INLINE Floats load_float16(const void* from) {
-  return _mm256_cvtph_ps(read<__m128i>(from));
-}
-QCOMPILE_INLINE void store_float16(void* to, Floats x) {
-  write(to, _mm256_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT));
 }
 
 }  // namespace

@@ -248,7 +248,8 @@ class _Writer:
         bias, keep = (
             self._strided(self._over_keys(mask, length)) for mask in (scores.bias, scores.keep)
         )
-        masking = self._native.Masking(bias, keep, scores.fill, scores.causal, scores.nan_if_empty)
+        causal = self._native.Causal["from_start" if scores.causal else "no"]
+        masking = self._native.Masking(bias, keep, scores.fill, causal, scores.nan_if_empty)
         return self._native.AttentionStep(
             self._heads(query), source, self.operands.integer(length), masking,
             scores.scale, scores.soft_cap, kernel.format == "int8", self._result(node),

@@ -1,0 +1,125 @@
+"""Attention in each spelling, against eager."""
+
+import math
+import random
+
+import pytest
+import torch
+import torch.nn.functional as F
+from support import ISAS, Apply, compiled, error, rewritten
+
+import qcompile
+
+TOLERANCE = {"float": 1e-5, "int8": 0.02}
+sdpa = F.scaled_dot_product_attention
+
+
+def spelled_out(q, k, v, adjust=lambda scores: scores):
+    return adjust(q @ k.transpose(-1, -2) / math.sqrt(q.shape[-1])).softmax(-1) @ v
+
+
+def window(q, k):
+    distance = torch.arange(q.shape[2])[:, None] - torch.arange(k.shape[2])
+    return (distance >= 0) & (distance < 20)
+
+
+def repeated(x):
+    batch, _, tokens, size = x.shape
+    return x[:, :2, None].expand(batch, 2, 2, tokens, size).reshape(batch, 4, tokens, size)
+
+
+# Each takes the query, key and value, a boolean mask of left padding, and a bias.
+SPELLINGS = {
+    "plain": lambda q, k, v, keep, bias: sdpa(q, k, v),
+    "causal": lambda q, k, v, keep, bias: sdpa(q, k, v, is_causal=True),
+    "scale": lambda q, k, v, keep, bias: sdpa(q, k, v, scale=0.05),
+    "padding": lambda q, k, v, keep, bias: sdpa(q, k, v, keep),
+    "bias": lambda q, k, v, keep, bias: sdpa(q, k, v, bias),
+    "window": lambda q, k, v, keep, bias: sdpa(q, k, v, window(q, k)),
+    "masked rows": lambda q, k, v, keep, bias: sdpa(q, k, v, keep & window(q, k)),
+    "grouped": lambda q, k, v, keep, bias: sdpa(q, k[:, :2], v[:, :2], enable_gqa=True),
+    "repeated": lambda q, k, v, keep, bias: sdpa(q, repeated(k), repeated(v)),
+    "one query": lambda q, k, v, keep, bias: sdpa(q[:, :, :1], k, v, keep),
+    "three dimensions": lambda q, k, v, keep, bias: spelled_out(q[0], k[0], v[0]),
+    "spelled out": lambda q, k, v, keep, bias: spelled_out(q, k, v, lambda s: s + bias),
+    "filled": lambda q, k, v, keep, bias: spelled_out(
+        q, k, v, lambda s: s.masked_fill(~(keep & window(q, k)), -1e9)
+    ),
+    "soft cap": lambda q, k, v, keep, bias: spelled_out(q, k, v, lambda s: (s / 2).tanh() * 2),
+}
+
+
+def operands(size=32, queries=50, keys=70):
+    q, k, v = (torch.randn(2, 4, length, size) for length in (queries, keys, keys))
+    keep = torch.arange(keys) >= torch.tensor([0, keys // 3])[:, None, None, None]
+    return q, k, v, keep, torch.randn(1, 4, queries, keys)
+
+
+def module_of(function):
+    return Apply(lambda _, *inputs: function(*inputs))
+
+
+@pytest.mark.parametrize("dtype", TOLERANCE)
+@pytest.mark.parametrize("spelling", SPELLINGS)
+def test_each_spelling_is_rewritten(spelling, dtype):
+    model, inputs = module_of(SPELLINGS[spelling]), operands()
+    result, expected = compiled(model, attention_dtype=dtype)(*inputs), model(*inputs)
+    assert error(result, expected) < TOLERANCE[dtype]
+    assert result.stride() == expected.stride()
+    assert [site.format for site in rewritten(model, "attention")] == [dtype]
+
+
+@pytest.mark.parametrize("dtype", TOLERANCE)
+@pytest.mark.parametrize("isa", ISAS)
+def test_random_sizes_on_each_instruction_set(isa, dtype):
+    choose, model = random.Random(0).choice, module_of(SPELLINGS["padding"])
+    qcompile.compile(model, kernels=f"cpu_attention_{dtype}_{isa}", attention_dtype=dtype)
+    for size in (16, 24, 80, 256):
+        for queries in (2, 5, 49, 130):
+            inputs = operands(size, queries, choose([3, 17, 64, 300, 600]))
+            assert error(model(*inputs), SPELLINGS["padding"](*inputs)) < TOLERANCE[dtype]
+    assert rewritten(model, "attention")[0].kernel.endswith(isa)
+
+
+LEFT = {
+    "dropout is active": lambda q, k, v, *_: sdpa(q, k, v, dropout_p=0.5),
+    "returned": lambda q, k, v, *_: (weights := (q @ k.mT).softmax(-1), weights @ v),
+    "pass through": lambda q, k, v, *_: spelled_out(q, k, v, torch.sin),
+}
+
+
+@pytest.mark.parametrize("reason", LEFT)
+def test_what_the_kernel_cannot_do_stays_as_written(reason):
+    model, inputs, results = module_of(LEFT[reason]), operands(), []
+    for run in (compiled(model), model):
+        torch.manual_seed(1)
+        results.append(run(*inputs))
+    torch.testing.assert_close(*results, rtol=0, atol=0)
+    (site,) = qcompile.explain(model).sites
+    assert site.kernel is None
+    assert reason in site.reason
+
+
+def test_a_row_with_no_key_gives_nan_where_softmax_does():
+    def attend(q, k, v, keep, _):
+        return spelled_out(q, k, v, lambda s: s.masked_fill(~(keep & window(q, k)), -math.inf))
+
+    model, inputs = module_of(attend), operands()
+    assert model(*inputs).isnan().any()
+    assert torch.equal(compiled(model)(*inputs).isnan(), model(*inputs).isnan())
+
+
+def test_padding_and_the_future_never_reach_a_result():
+    q, k, v, keep, bias = operands(queries=70)
+    padded, causal = (compiled(module_of(SPELLINGS[name])) for name in ("padding", "causal"))
+    other = torch.where(keep.mT, k, 50 * k)
+    assert torch.equal(padded(q, k, v, keep, bias), padded(q, other, v, keep, bias))
+    other = torch.cat([k[:, :, :40], 50 * k[:, :, 40:]], 2)
+    before, after = (causal(q, keys, v, keep, bias)[:, :, :40] for keys in (k, other))
+    assert torch.equal(before, after)
+
+
+def test_an_offset_common_to_all_keys_costs_no_accuracy():
+    q, k, v, keep, bias = operands()
+    model, inputs = module_of(SPELLINGS["padding"]), (q, k + 30 * torch.randn(32), v, keep, bias)
+    assert error(compiled(model)(*inputs), model(*inputs)) < TOLERANCE["int8"]

@@ -1,0 +1,75 @@
+"""Random graphs with views, reuse and in-place operations keep eager's meaning."""
+
+import random
+
+import pytest
+import torch
+import torch.nn.functional as F
+from support import FLOAT, Apply, compiled, error, rewritten
+from torch import nn
+
+
+def heads(x):
+    return x.unflatten(-1, (4, 16)).transpose(1, 2)
+
+
+def attend(m, a, b):
+    return F.scaled_dot_product_attention(heads(a), heads(b), heads(b)).transpose(1, 2).flatten(2)
+
+
+# Each makes a [2, 8, 64] tensor from two, and may change or alias them.
+OPERATIONS = [
+    lambda m, a, b: m.layers[0](a),
+    lambda m, a, b: m.layers[1](a) + b,
+    lambda m, a, b: F.silu(m.layers[2](a)) * m.layers[3](a),
+    lambda m, a, b: m.layers[3](m.norm(a)),
+    lambda m, a, b: m.layers[1](a).add_(b),
+    lambda m, a, b: m.norm(a),
+    lambda m, a, b: a * torch.rsqrt(a.square().mean(-1, keepdim=True) + 0.1),
+    lambda m, a, b: F.gelu(a),
+    lambda m, a, b: a + b,
+    lambda m, a, b: a.view(16, 64).view(2, 8, 64),
+    lambda m, a, b: a.transpose(0, 1).clone().transpose(0, 1).contiguous(),
+    lambda m, a, b: a.clone(),
+    lambda m, a, b: a.mul_(0.7),
+    lambda m, a, b: a.add_(b.tanh()),
+    lambda m, a, b: F.relu(a, inplace=True),
+    lambda m, a, b: (a[:, 2].zero_(), b)[1],
+    lambda m, a, b: (a[..., :32].neg_(), a)[1],
+    attend,
+]
+
+
+def random_model(seed):
+    choose = random.Random(seed)
+    steps = [(OPERATIONS[0], 0, 0)]
+    for count in range(2, 16):
+        recent = range(max(count - 4, 0), count)
+        steps.append((choose.choice(OPERATIONS), choose.choice(recent), choose.choice(recent)))
+    returned = [1, *choose.sample(range(2, 15), 3), 15]
+
+    def forward(m, x):
+        values = [x]
+        for operation, a, b in steps:
+            values.append(operation(m, values[a], values[b]))
+        return [values[i] for i in returned]
+
+    layers = nn.ModuleList(nn.Linear(64, 64) for _ in range(4))
+    return Apply(forward, layers=layers, norm=nn.LayerNorm(64, eps=0.1))
+
+
+@pytest.mark.parametrize(
+    ("options", "tolerance"),
+    [(FLOAT, 1e-5), ({"activation_scheme": "none"}, 0.03)],
+    ids=["float", "native"],
+)
+@pytest.mark.parametrize("seed", range(40))
+def test_a_random_graph_matches_eager(seed, options, tolerance):
+    model, x = random_model(seed), torch.randn(2, 8, 64)
+    ours, theirs = x.clone(), x.clone()
+    results, expected = [*compiled(model, **options)(ours), ours], [*model(theirs), theirs]
+    for result, wanted in zip(results, expected, strict=True):
+        assert error(result, wanted) < tolerance or not (result.any() or wanted.any())
+    aliases = [[a.is_set_to(b) for a in xs for b in xs] for xs in (results, expected)]
+    assert aliases[0] == aliases[1]
+    assert rewritten(model)
