@@ -83,15 +83,19 @@ struct Int8 {
   static QCOMPILE_INLINE void store(void* to, Floats x) { store_bytes(to, round_to_ints(x)); }
 };
 
-template <class Format, int kFirstSpecial, int kLargestValue>
+template <class Bits, int kFirstSpecial, int kLargestValue>
 struct Float8 {
   static constexpr int kSize = 1;
   static constexpr float kLargest = kLargestValue;
   static QCOMPILE_INLINE Floats load(const void* from) {
-    return Format::template decode<kFirstSpecial>(load_bytes(from));
+    return Bits::template decode<kFirstSpecial>(load_bytes(from));
   }
-  static QCOMPILE_INLINE void store(void* to, Floats x) {
-    store_bytes(to, Format::template encode<kFirstSpecial - 1>(x));
+  static QCOMPILE_INLINE void store(void* to, Floats x) { store_bytes(to, encode(x)); }
+  static QCOMPILE_INLINE Floats nearest(Floats x) {
+    return Bits::template decode<kFirstSpecial>(encode(x));
+  }
+  static QCOMPILE_INLINE Ints encode(Floats x) {
+    return Bits::template encode<kFirstSpecial - 1>(x);
   }
 };
 using Fp8E4M3 = Float8<Minifloat<4, 3>, 0x7f, 448>;

@@ -63,10 +63,6 @@ inline void pack_int8_panel(float* rows, Index depth, char* panel) {
   }
 }
 
-Index packed_size(Index rows, Index columns) {
-  return ceil_div(rows, kPanelWidth) * int8_panel_size(weight_depth(columns));
-}
-
 // Reads a weight's rows from `first` on, padding them with zeros to 16 rows of `depth`.
 void read_panel_rows(const Matrix& weight, Index first, Index depth, float* rows) {
   const Index count = std::min<Index>(kPanelWidth, weight.rows - first);

@@ -45,17 +45,23 @@ void bind_steps(nb::module_& m) {
       .value("no", Causal::no)
       .value("from_start", Causal::from_start)
       .value("from_end", Causal::from_end);
+  nb::enum_<Codes>(m, "Codes")
+      .value("int8", Codes::int8)
+      .value("uint4", Codes::uint4)
+      .value("uint8", Codes::uint8)
+      .value("fp8", Codes::fp8);
+  bind_struct<Format, Codes, Index, Index, Type, bool, bool>(m, "Format");
   bind_struct<Rows, Index, bool, Type, Index>(m, "Rows");
   bind_struct<Strided, Index, Type, Index>(m, "Strided");
   bind_struct<Columns, Rows, Index, Index>(m, "Columns");
   bind_struct<Rotary, Strided, Strided, Index>(m, "Rotary");
   bind_struct<Heads, decltype(Heads::source), Index, Index, optional<Rotary>>(m, "Heads");
-  bind_struct<Pages, Index, Index, Index, Index, Index, Index, Type, Index, Index, Index, Index,
-              Index>(m, "Pages");
+  bind_struct<Pages, Index, Index, Index, Index, Index, Type, Index, Index, Index, Index, Index>(
+      m, "Pages");
   bind_struct<Norm, bool, float, float, optional<Rows>, optional<Rows>>(m, "Norm");
   bind_struct<Product, Index, optional<Rows>>(m, "Product");
   bind_struct<Branch, Product, Activation, optional<Product>, optional<Rows>, Rows>(m, "Branch");
-  bind_struct<LinearStep, Rows, optional<Norm>, optional<Rows>, std::vector<Branch>, float>(
+  bind_struct<LinearStep, Rows, optional<Norm>, optional<Rows>, std::vector<Branch>, Format, float>(
       m, "LinearStep");
   bind_struct<NormStep, Rows, Norm, Index, Rows>(m, "NormStep");
   bind_struct<RotaryStep, Heads, Rows>(m, "RotaryStep");
@@ -82,8 +88,7 @@ NB_MODULE(_native, m) {
   bind_steps(m);
   const auto release_gil = nb::call_guard<nb::gil_scoped_release>();
   nb::class_<Target>(m, "Target")
-      .def("packed_size", [](const Target& target, Index rows,
-                             Index columns) { return target.packed_size(rows, columns); })
+
       .def(
           "pack",
           [](const Target& target, const Matrix& weight, std::uintptr_t panels, int threads) {

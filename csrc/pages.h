@@ -20,7 +20,10 @@ class PagedSource {
         token_size_(pages.head_size * size_of(pages.type)),
         data_(frame.address(pages.data)),
         scales_(size_of(pages.type) == 1 ? frame.address<float>(pages.scales) : nullptr),
-        table_stride_(frame.number(pages.table_stride)),
+        page_count_(frame.number(pages.sizes)),
+        data_stride_(frame.number(pages.sizes + 1) * size_of(pages.type)),
+        scales_stride_(frame.number(pages.sizes + 2)),
+        table_stride_(frame.number(pages.sizes + 3)),
         table_(frame.address<std::int32_t>(pages.table) + frame.first_sequence() * table_stride_),
         lengths_(frame.address<std::int32_t>(pages.lengths) + frame.first_sequence()) {}
 
@@ -32,9 +35,8 @@ class PagedSource {
   bool has_runs() const { return pages_.head_size % kSlab == 0; }
 
   QCOMPILE_INLINE Run run(Side side, Index sequence, Index head, Range tokens) const {
-    const Index first = slot(side, sequence, head, tokens.begin);
-    return {data_ + first * token_size_, pages_.type, token_size_, tokens.size(),
-            scales_ ? scales_ + first : nullptr};
+    const Slot first = slot(side, sequence, head, tokens.begin);
+    return {first.data, pages_.type, token_size_, tokens.size(), first.scale};
   }
 
   void read_run(Side side, Index sequence, Index head, Range tokens, float* rows) const {
@@ -56,7 +58,8 @@ class PagedSource {
   // Overwrites `values`, which are padded with zeros.
   template <class Element>
   void write_token(Side side, Index sequence, Index head, Index token, float* values) const {
-    const Index size = pages_.head_size, at = slot(side, sequence, head, token);
+    const Index size = pages_.head_size;
+    const Slot at = slot(side, sequence, head, token);
     float inverse = 1.f;
     if constexpr (Element::kSize == 1) {
       const bool turn = side == kKey && rotated();
@@ -66,16 +69,15 @@ class PagedSource {
         peak = max(peak, magnitude_bits(read<Floats>(values + i)));
       const float step = step_for(bit_cast<float>(max_lanes(peak)), Element::kLargest);
       inverse = 1.f / step;
-      scales_[at] = turn ? step / rotation_block(size) : step;
+      *at.scale = turn ? step / rotation_block(size) : step;
     }
     for (Index i = 0; i < size; i += kLanes) {
-      store<Element>(data_ + at * token_size_ + i * Element::kSize, size - i,
-                     read<Floats>(values + i) * inverse);
+      store<Element>(at.data + i * Element::kSize, size - i, read<Floats>(values + i) * inverse);
     }
   }
 
   // Callers fill the table and the lengths at run time, so only here can they be checked.
-  void check(Index sequences, Index fewest_tokens, Index page_count) const {
+  void check(Index sequences, Index fewest_tokens) const {
     using std::to_string;
     const Index most_tokens = table_stride_ * pages_.page_size;
     for (Index sequence = 0; sequence < sequences; ++sequence) {
@@ -86,25 +88,35 @@ class PagedSource {
       }
       const std::int32_t* const row = table_ + sequence * table_stride_;
       for (Index i = 0; i < ceil_div(length, pages_.page_size); ++i) {
-        if (row[i] < 0 || row[i] >= page_count) {
+        if (row[i] < 0 || row[i] >= page_count_) {
           throw std::out_of_range("block_table names page " + to_string(row[i]) +
-                                  ", but the cache has " + to_string(page_count));
+                                  ", but the cache has " + to_string(page_count_));
         }
       }
     }
   }
 
  private:
-  QCOMPILE_INLINE Index slot(Side side, Index sequence, Index head, Index token) const {
+  struct Slot {
+    char* data;
+    float* scale;
+  };
+
+  QCOMPILE_INLINE Slot slot(Side side, Index sequence, Index head, Index token) const {
     const Index page = table_[sequence * table_stride_ + token / pages_.page_size];
-    const Index row = ((page * pages_.layers + pages_.layer) * 2 + side) * pages_.heads + head;
-    return row * pages_.page_size + token % pages_.page_size;
+    const Index row = (pages_.layer * 2 + side) * pages_.heads + head;
+    const Index within = row * pages_.page_size + token % pages_.page_size;
+    return {data_ + page * data_stride_ + within * token_size_,
+            scales_ ? scales_ + page * scales_stride_ + within : nullptr};
   }
 
   const Pages& pages_;
   Index token_size_;
   char* data_;
   float* scales_;
+  Index page_count_;
+  Index data_stride_;
+  Index scales_stride_;
   Index table_stride_;
   const std::int32_t* table_;
   const std::int32_t* lengths_;
@@ -114,7 +126,7 @@ PagedSource source_of(const Pages& pages, const Frame& frame) { return {pages, f
 
 void check_pages(const Program& program, const Frame& frame) {
   const auto check = [&](const Pages& pages, Index fewest_tokens) {
-    PagedSource(pages, frame).check(frame.sequences, fewest_tokens, frame.number(pages.count));
+    PagedSource(pages, frame).check(frame.sequences, fewest_tokens);
   };
   for (const Step& step : program.steps) {
     if (const auto* append = std::get_if<AppendStep>(&step)) check(append->pages, frame.length);

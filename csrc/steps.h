@@ -60,8 +60,9 @@ struct Pages {
   Index scales;
   Index table;    // int32 [sequence, :] of page numbers.
   Index lengths;  // int32 [sequence] of token counts, those that this call adds included.
-  Index count;    // Index into Call::numbers, as is the next.
-  Index table_stride;
+  // Index into Call::numbers of the page count, the page strides of data and scales, and the
+  // table's width.
+  Index sizes;
   Type type;
   Index layer;
   Index layers;
@@ -76,6 +77,18 @@ struct Norm {
   float weight_offset;  // Added to the weight: some models store it less one.
   std::optional<Rows> weight;
   std::optional<Rows> bias;
+};
+
+enum class Codes { int8, uint4, uint8, fp8 };
+
+// What a weight's bits mean, as in qcompile/formats/format.py. int8 needs only `codes`.
+struct Format {
+  Codes codes;
+  Index group;  // The channels that share a weight's scale.
+  Index span;   // The channels that share an input's step. No span straddles two groups.
+  Type scale_type;
+  bool rotated;
+  bool ordered;
 };
 
 struct Product {
@@ -97,7 +110,9 @@ struct LinearStep {
   std::optional<Norm> norm;
   std::optional<Rows> normed;
   std::vector<Branch> branches;
-  // A token whose peak is this many times its root mean square gets 16 bits. Zero means all.
+  Format format;
+  // A token whose peak is this many times its root mean square gets 16 bits. Zero means all, and
+  // is the only value that grouped formats heed.
   float wide_peak;
 };
 
@@ -174,7 +189,6 @@ struct Matrix {
 // The entry points, compiled once per instruction set.
 struct Target {
   void (*run)(const Program&, const Call&);
-  Index (*packed_size)(Index rows, Index columns);
   void (*pack)(const Matrix&, std::uintptr_t panels, int threads);
 };
 

@@ -3,6 +3,6 @@
 
 namespace qcompile {
 
-extern const Target QCOMPILE_TARGET{run, packed_size, pack};
+extern const Target QCOMPILE_TARGET{run, pack};
 
 }  // namespace qcompile

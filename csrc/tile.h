@@ -17,6 +17,9 @@ constexpr int kPanelWidth = 16;
 constexpr int kLine = 4 * kPanelWidth;
 constexpr int kPanelVectors = kPanelWidth / kLanes;
 constexpr int kTileWidth = kTilePanels * kPanelWidth;
+constexpr int kTileVectors = kTileWidth / kLanes;
+
+using EachTileShape = std::make_integer_sequence<int, kTileRows * kTilePanels>;
 
 struct Int8Dot {
   using Sums = Ints;
@@ -72,6 +75,24 @@ struct Tile {
   Index ahead_step = 0;
 };
 
+// One vector of the same line in consecutive panels.
+QCOMPILE_INLINE Ints read_line(const char* line, Index panel_stride, int vector) {
+  return read<Ints>(line + vector / kPanelVectors * panel_stride +
+                    vector % kPanelVectors * sizeof(Ints));
+}
+
+// Multiplies one word of each row by a line.
+template <class Dot, class Sums, int kRows, int kVectors>
+QCOMPILE_INLINE void add_products(Sums (&sums)[kRows][kVectors], const char* left,
+                                  Index left_stride, const Ints (&right)[kVectors]) {
+#pragma GCC unroll 8
+  for (int r = 0; r < kRows; ++r) {
+    const Ints word = splat(read<std::int32_t>(left + r * left_stride));
+#pragma GCC unroll 8
+    for (int v = 0; v < kVectors; ++v) sums[r][v] = Dot::dot(sums[r][v], word, right[v]);
+  }
+}
+
 template <class Dot, Mode kMode, int kRows, int kPanels>
 void multiply_tile(const Tile& tile) {
   using Sums = typename Dot::Sums;
@@ -98,21 +119,13 @@ void multiply_tile(const Tile& tile) {
   do {
     Ints right[kVectors];
 #pragma GCC unroll 8
-    for (int v = 0; v < kVectors; ++v) {
-      right[v] =
-          read<Ints>(line + v / kPanelVectors * panel_stride + v % kPanelVectors * sizeof(Ints));
-    }
+    for (int v = 0; v < kVectors; ++v) right[v] = read_line(line, panel_stride, v);
     if constexpr (kMode == Mode::stream) {
 #pragma GCC unroll 8
       for (int p = 0; p < kTilePanels; ++p) __builtin_prefetch(ahead + p * panel_stride, 0, 2);
       ahead += ahead_step;
     }
-#pragma GCC unroll 8
-    for (int r = 0; r < kRows; ++r) {
-      const Ints word = splat(read<std::int32_t>(left + r * left_stride));
-#pragma GCC unroll 8
-      for (int v = 0; v < kVectors; ++v) sums[r][v] = Dot::dot(sums[r][v], word, right[v]);
-    }
+    add_products<Dot>(sums, left, left_stride, right);
     left += 4;
     line += kLine;
   } while (line != end);
@@ -183,8 +196,7 @@ QCOMPILE_INLINE void multiply_shape(Index shape, const Tile& tile,
 // Multiplies up to kTileRows rows by up to kTilePanels panels.
 template <class Dot, Mode kMode>
 QCOMPILE_INLINE void multiply(Index rows, Index panels, const Tile& tile) {
-  multiply_shape<Dot, kMode>((rows - 1) * kTilePanels + panels - 1, tile,
-                             std::make_integer_sequence<int, kTileRows * kTilePanels>{});
+  multiply_shape<Dot, kMode>((rows - 1) * kTilePanels + panels - 1, tile, EachTileShape{});
 }
 
 // Multiplies up to kTileRows rows by any number of panels.

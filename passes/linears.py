@@ -63,9 +63,16 @@ def product_of(node: Node) -> nodes.Product:
 
 
 def linear_site(node: Node) -> LinearSite:
-    weight = product_of(node).weight
-    out_features, in_features = shape(weight)
+    weight, _, _, stored = product_of(node)
+    out_features, in_features = _features(node)
+    if stored is not None:
+        return LinearSite(in_features, out_features, dtype(node), format=stored.format, stored=True)
     return LinearSite(in_features, out_features, dtype(node), dtype(weight), _is_low_rank(node))
+
+
+def _features(node: Node) -> tuple[int, ...]:
+    weight, _, _, stored = product_of(node)
+    return shape(weight) if stored is None else (stored.out_features, stored.in_features)
 
 
 def find_linears(graph: Graph, effects: Effects) -> None:
@@ -73,6 +80,8 @@ def find_linears(graph: Graph, effects: Effects) -> None:
         operands = None if node.meta.get("erased") or not is_tensor(node) else _operands(node)
         if operands is not None:
             _make_linear(node, *operands, effects)
+        elif call(node).name == "quantized_linear":
+            _make_stored_linear(node, *call(node).args)
     for node in graph.find_nodes(op="call_function", target=nodes.linear):
         node = _absorb_bias(_keep_leading_dimensions(node, effects), effects)
         _split_gate(node, effects)
@@ -151,6 +160,14 @@ def _make_linear(
         substitute(node, operator.add, product, cast)
 
 
+def _make_stored_linear(
+    node: Node, x: Node, weight: Node, bias: Any, format: str, _: Any, __: Any, scheme: str
+) -> None:
+    if parameter_of(weight) is weight and is_contiguous(weight):
+        stored = nodes.Stored(format, pin(node, -1), pin(x, -1), scheme)
+        substitute(node, nodes.linear, x, nodes.Product(weight, bias, dtype(node), stored))
+
+
 def _after_inputs(node: Node) -> Node:
     while node.next.op == "placeholder":
         node = node.next
@@ -202,6 +219,7 @@ def _split_gate(node: Node, effects: Effects) -> None:
     chunk, product = sole_user(node), product_of(node)
     if (
         chunk is None
+        or product.multiply is not None
         or call(chunk).name != "slice"
         or len(chunk.users) != 2
         or effects.is_written(node)
@@ -243,7 +261,7 @@ def _is_adapter(down: Any, up: Any) -> bool:
     """Two products through a bottleneck, with nothing between them, added to something else."""
     if not all(getattr(node, "target", None) is nodes.linear for node in (down, up)):
         return False
-    rank, in_features = shape(product_of(down).weight)
+    rank, in_features = _features(down)
     if product_of(down).bias is not None or rank > max(in_features, shape(up)[-1]) // 2:
         return False
     while (up := sole_user(up)) is not None:

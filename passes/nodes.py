@@ -1,15 +1,19 @@
 """The canonical nodes. Each is a plain function that computes its meaning in float."""
 
-import math
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-Value = Any
-"""A node while the graph is rewritten, and that node's value when it runs."""
+from .sites import Branch as Branch
+from .sites import Heads as Heads
+from .sites import Norm as Norm
+from .sites import Pages as Pages
+from .sites import Product as Product
+from .sites import Scores as Scores
 
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "relu": F.relu,
@@ -20,66 +24,17 @@ ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
 }
 
 
-class Norm(NamedTuple):
-    """LayerNorm if `centered`, else RMSNorm, over the last dimension."""
+@dataclass(frozen=True)
+class Stored:
+    """The `multiply` of a weight that the model holds as packed bytes."""
 
-    centered: bool
-    epsilon: float
-    dtype: torch.dtype
-    weight: Value = None
-    weight_offset: float = 0.0
-    bias: Value = None
+    format: str
+    out_features: int
+    in_features: int
+    activation_scheme: str
 
-
-class Product(NamedTuple):
-    """`x @ weight.T + bias`. Lowering may swap the weight for a constant and set `multiply`."""
-
-    weight: Value
-    bias: Value
-    dtype: torch.dtype
-    multiply: Value = None
-
-
-class Branch(NamedTuple):
-    """`activation(product) * gate + residual`."""
-
-    product: Product
-    dtype: torch.dtype
-    activation: str | None = None
-    gate: Product | None = None
-    residual: Value = None
-
-
-class Heads(NamedTuple):
-    """A [batch, heads, tokens, size] tensor, with its rotary embedding still to be applied."""
-
-    tensor: Value
-    cos: Value = None
-    sin: Value = None
-
-
-class Pages(NamedTuple):
-    """The arguments of `torch.ops.qcompile.cache_read`."""
-
-    pages: Value
-    scales: Value
-    block_table: Value
-    layer: int
-    length: Value
-    dtype: torch.dtype
-
-
-class Scores(NamedTuple):
-    """`where(keep, cap(scale * q @ k.T) + bias, fill)`. `causal` hides keys past the query."""
-
-    scale: float
-    soft_cap: float = 0.0
-    bias: Value = None
-    keep: Value = None
-    fill: float = -math.inf
-    causal: bool = False
-    nan_if_empty: bool = False
-    """Whether a row of -inf gives NaN, as softmax does, rather than zero."""
+    def __call__(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Any:
+        return torch.ops.qcompile.quantized_linear(x, weight, bias, *vars(self).values())
 
 
 def activation(x: Tensor, name: str) -> Tensor:

@@ -1,7 +1,8 @@
-"""What a kernel needs to know about a place in a graph."""
+"""What a kernel needs to know about a place in a graph, and the operands that it gets there."""
 
+import math
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 
@@ -18,6 +19,12 @@ class LinearSite:
     weight_dtype: torch.dtype = torch.float32
     low_rank: bool = False
     """One of the two thin matrices of an adapter such as LoRA."""
+    is_output_layer: bool = False
+    """The layer that scores a vocabulary, which loses most from few bits."""
+    format: str | None = None
+    """The weight's format. Unless it is `stored` in one, selection takes it from the options."""
+    stored: bool = False
+    """Whether the model holds the weight as packed bytes, and has no float one."""
 
 
 @dataclass(frozen=True)
@@ -34,3 +41,71 @@ class AttentionSite:
 
 
 Site = LinearSite | AttentionSite
+
+Value = Any
+"""A node while the graph is rewritten, and that node's value when it runs."""
+
+
+class Norm(NamedTuple):
+    """LayerNorm if `centered`, else RMSNorm, over the last dimension."""
+
+    centered: bool
+    epsilon: float
+    dtype: torch.dtype
+    weight: Value = None
+    weight_offset: float = 0.0
+    bias: Value = None
+
+
+class Product(NamedTuple):
+    """`x @ weight.T + bias`. Lowering may swap the weight for a constant and set `multiply`."""
+
+    weight: Value
+    bias: Value
+    dtype: torch.dtype
+    multiply: Value = None
+
+
+class Branch(NamedTuple):
+    """`activation(product) * gate + residual`."""
+
+    product: Product
+    dtype: torch.dtype
+    activation: str | None = None
+    gate: Product | None = None
+    residual: Value = None
+
+
+class Heads(NamedTuple):
+    """A [batch, heads, tokens, size] tensor, with its rotary embedding still to be applied."""
+
+    tensor: Value
+    cos: Value = None
+    sin: Value = None
+
+
+class Pages(NamedTuple):
+    """The arguments of `torch.ops.qcompile.cache_read`."""
+
+    pages: Value
+    scales: Value
+    block_table: Value
+    lengths: Value
+    layer: int
+    length: Value
+    dtype: torch.dtype
+
+
+class Scores(NamedTuple):
+    """`where(keep, cap(scale * q @ k.T) + bias, fill)`. `causal` hides keys past the query."""
+
+    scale: float
+    soft_cap: float = 0.0
+    bias: Value = None
+    keep: Value = None
+    fill: float = -math.inf
+    causal: bool = False
+    from_end: bool = False
+    """Whether `causal` lines the last query up with the last key, or the first with the first."""
+    nan_if_empty: bool = False
+    """Whether a row of -inf gives NaN, as softmax does, rather than zero."""

@@ -40,6 +40,10 @@ def _rectifier(input: Any, inplace: bool = False) -> tuple[Any, ...]:
     return (input,)
 
 
+_READERS = ("cache_read", "quantized_linear", "dequantize")
+OWN_READERS = frozenset(f"qcompile.{name}" for name in _READERS)
+"""qcompile's operators that change none of their arguments."""
+
 _ROWS: list[tuple[str, str, Callable[..., tuple[Any, ...]]]] = [
     ("add", "add iadd add_", _binary),
     ("sub", "sub isub sub_ subtract", _binary),
@@ -89,8 +93,7 @@ _ROWS: list[tuple[str, str, Callable[..., tuple[Any, ...]]]] = [
         lambda query, key, value, attn_mask=None, dropout_p=0.0, is_causal=False, scale=None,
         enable_gqa=False: (query, key, value, attn_mask, dropout_p, is_causal, scale),
     ),
-    ("cache_append", "qcompile.cache_append", lambda *args: args),
-    ("cache_read", "qcompile.cache_read", lambda *args: args),
+    *[(name, f"qcompile.{name}", lambda *args: args) for name in (*_READERS, "cache_append")],
 ]  # fmt: skip
 _SPELLINGS = {word: (name, order) for name, words, order in _ROWS for word in words.split()}
 

@@ -3,6 +3,8 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from . import operators as operators
+
 if TYPE_CHECKING:
     from .auditing import audit as audit
     from .config import Config as Config
@@ -13,10 +15,13 @@ if TYPE_CHECKING:
     from .kernels.interface import Kernel as Kernel
     from .kernels.registry import register_kernel as register_kernel
     from .report import Report as Report
+    from .roofline import token_budget as token_budget
+    from .serving.cache import KVCache as KVCache
 
 # Loaded on first use: Dynamo, sympy and transformers take seconds to import.
 _MODULES = {
     "Config": "config",
+    "KVCache": "serving.cache",
     "Kernel": "kernels.interface",
     "Report": "report",
     "audit": "auditing",
@@ -24,6 +29,7 @@ _MODULES = {
     "explain": "explaining",
     "refresh": "constants.store",
     "register_kernel": "kernels.registry",
+    "token_budget": "roofline",
     "uncompile": "in_place",
 }
 __all__ = list(_MODULES)

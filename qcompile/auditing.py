@@ -7,7 +7,7 @@ import torch
 from .binder import auditing
 from .config import Config
 from .explaining import explain
-from .in_place import CompiledForward, is_compiled
+from .forward import CompiledForward, is_compiled
 from .records import Record
 from .report import Report
 from .torch_internals import is_torch_compiled, unwrap

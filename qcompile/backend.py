@@ -16,7 +16,7 @@ from .config import Config
 from .passes.canonicalize import canonicalize
 from .planning import Planner
 from .records import Record
-from .torch_internals import running_module
+from .torch_internals import reset_with_dynamo, running_module
 
 
 def compile_graph(
@@ -68,6 +68,7 @@ class NamedBackend:
         """`mode` tunes Inductor, and has nothing to change here."""
         if self._environment is None:
             self._environment = Config()
+            reset_with_dynamo(self)
         config = self._environment.with_options(**options or {})
         if config.disable:
             return as_written(module)

@@ -128,7 +128,7 @@ class Binder:
     def _plan(self, weights: Sequence[Tensor], model: nn.Module | None) -> Plan:
         planner = self._planner
         names = {} if model is None else naming.tensor_names(model)
-        skipped = set()
+        skipped, outputs = set(), set()
         for index, place in enumerate(planner.places):
             if place.weight is not None:
                 aliases = names.get(id(weights[place.weight])) or [
@@ -138,13 +138,15 @@ class Binder:
                     place.kind, aliases, planner.config.for_device(place.device.type).skip
                 ):
                     skipped.add(index)
+                if naming.is_output_layer(model, weights[place.weight], aliases):
+                    outputs.add(index)
         if model is not None and weights:
             for glob in naming.unmatched(
                 model, planner.config.for_device(weights[0].device.type).skip
             ):
                 hint = nearest(glob, dict(model.named_modules()))
                 warnings.warn(f'skip="{glob}" matches no module{hint}', stacklevel=1)
-        return planner.plan(frozenset(skipped))
+        return planner.plan(frozenset(skipped), frozenset(outputs))
 
 
 def _drop(binder: "weakref.ref[Binder]", key: tuple[int, ...], _: object) -> None:

@@ -35,6 +35,10 @@ _ISA = one_of(
 )
 
 
+def _group_size(value: object) -> int:
+    return int(one_of("32", "64", "128")(value))
+
+
 def _option(default: Any, parse: Parser) -> Any:
     return field(default=default, metadata={"parse": parse, "option": True})
 
@@ -48,15 +52,20 @@ def _variable(default: Any, parse: Parser) -> Any:
 class Config:
     """Frozen options. An argument beats a per-device variable, which beats the generic one."""
 
-    weight_dtype: str = _option("int8", one_of("int8", "float"))
+    weight_dtype: str = _option(
+        "int8",
+        one_of("int8", "int4", "fp8", "float", aliases={"fp8_e4m3": "fp8", "float8_e4m3fn": "fp8"}),
+    )
     activation_scheme: str = _option("dynamic", one_of("dynamic", "none"))
     attention_dtype: str = _option("auto", one_of("auto", "int8", "float"))
     kv_cache_dtype: str = _option("auto", _KV_CACHE_DTYPE)
-    max_model_len: int | None = _option(None, parsing.count)
-    max_num_batched_tokens: int | None = _option(None, parsing.count)
+    group_size: int | None = _option(None, _group_size)
     skip: tuple[str, ...] = _option((), parsing.names)
     kernels: tuple[str, ...] = _option((), parsing.names)
     disabled_kernels: tuple[str, ...] = _option((), parsing.names)
+    max_model_len: int | None = _option(None, parsing.count)
+    max_num_batched_tokens: int | None = _option(None, parsing.count)
+    quantize_training: bool = _option(False, parsing.switch)
     cache_dir: Path | None = _option(None, parsing.folder)
 
     disable: bool = _variable(False, parsing.switch)

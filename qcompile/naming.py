@@ -43,6 +43,14 @@ def is_skipped(kind: str, weight_names: Iterable[str], globs: Iterable[str]) -> 
     return any(matches(path, glob) for glob in globs for path in paths)
 
 
+def is_output_layer(model: nn.Module | None, weight: Tensor, weight_names: Iterable[str]) -> bool:
+    """By what a transformers model says of itself, or else by the usual name."""
+    declared = getattr(model, "get_output_embeddings", lambda: None)()
+    return getattr(declared, "weight", None) is weight or any(
+        name.split(".")[-2:] == ["lm_head", "weight"] for name in weight_names
+    )
+
+
 def unmatched(model: nn.Module, globs: Iterable[str]) -> list[str]:
     paths = [name for name, _ in model_tensors(model)]
     return [glob for glob in globs if not any(matches(path, glob) for path in paths)]

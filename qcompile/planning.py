@@ -1,7 +1,7 @@
 """From a canonical graph to a function: select each site's kernel, fuse, and lower."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -10,6 +10,7 @@ from torch.fx import Node
 from .capture import Captured
 from .config import Config
 from .kernels.interface import Kernel
+from .kernels.quantized import PackedKernel
 from .kernels.registry import all_kernels, describe
 from .kernels.selection import ALL, Route, check_kernel_names, select
 from .lowering import lower
@@ -19,7 +20,7 @@ from .passes.attention import attention_site, nearest_weight
 from .passes.editing import copy_graph
 from .passes.fuse import fuse
 from .passes.linears import WeightView, linear_site, parameter_of, product_of, weight_view
-from .passes.sites import Site
+from .passes.sites import LinearSite, Site
 from .passes.values import example
 
 
@@ -59,7 +60,7 @@ class Planner:
         self._inputs = {node: position for position, node in enumerate(inputs)}
         self._indices: dict[Node, int] = {}
         self._kernels = all_kernels()
-        self._plans: dict[frozenset[int], Plan] = {}
+        self._plans: dict[tuple[frozenset[int], frozenset[int]], Plan] = {}
         if reason_to_leave is None:
             self.places = [place for node in captured.graph.nodes if (place := self._place(node))]
         else:
@@ -68,13 +69,13 @@ class Planner:
                 if node.meta["weight"] and example(node).dim() > 1:
                     self._index(node)
 
-    def plan(self, skipped: frozenset[int]) -> Plan:
-        """Instances that share this graph may differ in which places `skip` names."""
-        if skipped not in self._plans:
-            self._plans[skipped] = self._lower(
-                [self._route(i, skipped) for i in range(len(self.places))]
+    def plan(self, skipped: frozenset[int], outputs: frozenset[int] = frozenset()) -> Plan:
+        """Instances that share this graph may differ in its skipped and output layers."""
+        if (skipped, outputs) not in self._plans:
+            self._plans[skipped, outputs] = self._lower(
+                [self._route(i, i in skipped, i in outputs) for i in range(len(self.places))]
             )
-        return self._plans[skipped]
+        return self._plans[skipped, outputs]
 
     def plan_comparison(self, plan: Plan, compare: Compare) -> Plan:
         """Runs in float, and gives `compare` each kernel's result on the same input."""
@@ -113,14 +114,17 @@ class Planner:
             )
         return None
 
-    def _route(self, index: int, skipped: frozenset[int]) -> Route:
+    def _route(self, index: int, is_skipped: bool, is_output_layer: bool) -> Route:
         place = self.places[index]
-        if place.site is None or index in skipped:
+        if place.site is None or is_skipped:
             return Route(None, {ALL: place.left or "matches skip"})
         config = self.config.for_device(place.device.type)
         if index == 0:
             check_kernel_names(config, self._kernels)
-        return select(place.site, config, describe(place.device, config.isa), self._kernels)
+        site = place.site
+        if isinstance(site, LinearSite):
+            site = replace(site, is_output_layer=is_output_layer)
+        return select(site, config, describe(place.device, config.isa), self._kernels)
 
     def _lower(self, routes: list[Route], compare: Compare | None = None) -> Plan:
         chosen = {i: route.kernel for i, route in enumerate(routes) if route.kernel is not None}
@@ -133,10 +137,11 @@ class Planner:
         folds = [i for i, kernel in chosen.items() if kernel.kind == "linear" and kernel.folds]
         kernels: dict[Node, Kernel] = {sites[i]: kernel for i, kernel in chosen.items()}
         with graph.inserting_before(next(node for node in graph.nodes if node.op != "placeholder")):
-            for i in folds:
-                product = product_of(sites[i])._replace(
-                    weight=graph.placeholder(f"constant_{i}"), multiply=chosen[i].__call__
-                )
-                sites[i].update_arg(1, product)
+            for i, kernel in chosen.items():
+                if i in folds or isinstance(kernel, PackedKernel):
+                    product = product_of(sites[i])._replace(multiply=kernel.__call__)
+                    if i in folds:
+                        product = product._replace(weight=graph.placeholder(f"constant_{i}"))
+                    sites[i].update_arg(1, product)
         kernels |= fuse(graph, kernels)
         return Plan(routes, folds, lower(self.captured.root, graph, kernels))

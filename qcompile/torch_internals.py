@@ -122,6 +122,18 @@ def running_module() -> nn.Module | None:
     return found if isinstance(found, nn.Module) else None
 
 
+def is_tracing() -> bool:
+    """Unlike `torch.compiler.is_compiling`, this is false while only another thread traces."""
+    return (
+        torch.compiler.is_dynamo_compiling() or torch._guards.TracingContext.try_get() is not None
+    )
+
+
+def reset_with_dynamo(backend: Any) -> None:
+    """Dynamo forgets a backend at each reset, though the wrappers made before still call it."""
+    torch._dynamo.eval_frame.cached_backends[id(backend)] = backend
+
+
 def hooks_ever_added() -> int:
     return torch.utils.hooks.RemovableHandle.next_id
 

@@ -36,7 +36,7 @@ ARCHITECTURES = [
     ("BertModel", {}, 13, 2),
     ("RobertaModel", {}, 13, 2),
     ("DistilBertModel", {"hidden_dim": 128}, 12, 2),
-    ("ModernBertModel", {"pad_token_id": 0, "local_attention": 8}, 8, 2),
+    ("ModernBertModel", {"pad_token_id": 0, "local_attention": 8}, 10, 2),
     ("DebertaV2Model", {}, 12, 2),
     ("T5Model", {"d_kv": 16, "d_ff": 128, "num_decoder_layers": 2}, 32, 6),
     ("BartModel", SEQ2SEQ, 32, 6),
@@ -61,7 +61,7 @@ def inputs_for(model):
 
 
 def perturbed(model):
-    """Fresh norms and biases are ones and zeros, and fresh attention is flat, which hides faults."""
+    """Fresh norms and biases are ones and zeros, which would hide faults."""
     for weight in model.parameters():
         weight.add_(0.05 * torch.randn_like(weight))
     return model

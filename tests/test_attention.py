@@ -65,7 +65,7 @@ def test_each_spelling_is_rewritten(spelling, dtype):
     model, inputs = module_of(SPELLINGS[spelling]), operands()
     result, expected = compiled(model, attention_dtype=dtype)(*inputs), model(*inputs)
     assert error(result, expected) < TOLERANCE[dtype]
-    assert result.stride() == expected.stride()
+    assert result.squeeze().stride() == expected.squeeze().stride()
     assert [site.format for site in rewritten(model, "attention")] == [dtype]
 
 

@@ -69,9 +69,10 @@ def test_the_gate_sees_only_misses():
     misses = []
 
     def gate(code, compile_frame):
-        misses.append(compile_frame())
+        if compile_frame():
+            misses.append(code.co_name)
 
     double = internals.compile_with_gate(lambda x: 2 * x, lambda graph, _: graph, gate, 8)
     for shape in ((2, 2), (3, 5), (4,)):
         assert torch.equal(double(torch.ones(shape)), torch.full(shape, 2.0))
-    assert misses == [True, True]
+    assert misses == ["<lambda>"] * 2

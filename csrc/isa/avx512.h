@@ -61,6 +61,18 @@ QCOMPILE_INLINE Ints pair_bfloat16(Floats even, Floats odd) {
       Ints{0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15} * 0x10001 + 0x100000;
   return Ints(_mm512_permutexvar_epi16(__m512i(order), __m512i(_mm512_cvtne2ps_pbh(odd, even))));
 }
+
+// Widens the even or the odd bytes, which are finite e4m3 codes.
+QCOMPILE_INLINE Ints fp8_to_bfloat16(Ints codes, bool odd) {
+  const __m512i high = odd ? __m512i(codes) : _mm512_slli_epi16(__m512i(codes), 8);
+  const __m512i low = odd ? _mm512_srli_epi16(__m512i(codes), 8) : __m512i(codes);
+  const Ints normal = (Ints(_mm512_srli_epi16(high, 4)) & 0x07f007f0) + (120 << 7) * 0x10001;
+  const Ints subnormals = {0x3b000000, 0x3bc03b80, 0x3c203c00, 0x3c603c40};
+  const __mmask32 is_subnormal = _mm512_testn_epi16_mask(high, _mm512_set1_epi16(0x7800));
+  const __m512i magnitude =
+      _mm512_mask_permutexvar_epi16(__m512i(normal), is_subnormal, low, __m512i(subnormals));
+  return Ints(Words(magnitude) | (Words(high) & 0x80008000));
+}
 #endif
 
 }  // namespace

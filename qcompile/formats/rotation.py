@@ -21,13 +21,19 @@ def hadamard(x: Tensor) -> Tensor:
 
     Doing so twice multiplies by the block's size. The additions are in the native kernels' order.
     """
-    shape, distance = x.shape, 1
-    while distance < block_size(shape[-1]):
-        low, high = x.unflatten(-1, (shape[-1] // (2 * distance), 2, distance)).unbind(-2)
-        x = torch.stack([low + high, low - high], -2).flatten(-3)
+    block, distance = block_size(x.shape[-1]), 1
+    # With the block's dimension outermost, each addition runs over long contiguous spans.
+    y = x.unflatten(-1, (-1, block)).movedim(-1, 0).contiguous()
+    while distance < block:
+        low, high = y.unflatten(0, (-1, 2, distance)).unbind(1)
+        y = torch.stack([low + high, low - high], 1).flatten(0, 2)
         distance *= 2
-    return x
+    return y.movedim(0, -1).contiguous().flatten(-2)
+
+
+def pad(x: Tensor) -> Tensor:
+    return F.pad(x, (0, padded_size(x.shape[-1]) - x.shape[-1]))
 
 
 def rotate(x: Tensor) -> Tensor:
-    return hadamard(F.pad(x.float(), (0, padded_size(x.shape[-1]) - x.shape[-1])))
+    return hadamard(pad(x.float()))

@@ -3,16 +3,16 @@
 import torch
 from torch import Tensor
 
-from ..formats import int8
+from ..formats import int8, packing, product
+from ..formats.format import Quantized
 from ..passes.sites import LinearSite
-from .int8 import SCHEMES, Int8Linear
 from .interface import Kernel, Refusal, refuse_dtype
+from .quantized import SCHEMES, PackedKernel, QuantizedKernel
 
 
-class AtenInt8(Int8Linear):
-    def prepare(self, weight: Tensor) -> tuple[Tensor, Tensor]:
-        codes, scales = int8.quantize(weight)
-        return codes, scales
+class AtenInt8(QuantizedKernel):
+    def lay_out(self, weight: Quantized) -> tuple[Tensor, Tensor]:
+        return weight.codes, weight.scales.squeeze(1)
 
     def __call__(self, x: Tensor, constant: tuple[Tensor, Tensor], bias: Tensor | None) -> Tensor:
         codes, scales = constant
@@ -27,6 +27,14 @@ class AtenInt8(Int8Linear):
         return (y if bias is None else y + bias).view(*x.shape[:-1], len(codes))
 
 
+class AtenGrouped(PackedKernel):
+    """Expands the weight to float on every call, so it saves memory but no time."""
+
+    def __call__(self, x: Tensor, constant: Tensor, bias: Tensor | None) -> Tensor:
+        weight = packing.unpack(constant, self.layout)
+        return product.linear(x, weight, bias, self.activation_scheme)
+
+
 class AtenFloat(Kernel):
     """Runs the rewritten graph in float, which shows that the rewrites alone change nothing."""
 
@@ -39,4 +47,12 @@ class AtenFloat(Kernel):
         return refuse_dtype(site)
 
 
-KERNELS = [*(AtenInt8("aten_{}", scheme) for scheme in SCHEMES), AtenFloat()]
+KERNELS = [
+    *(AtenInt8("aten_{}", "int8", scheme) for scheme in SCHEMES),
+    *(
+        AtenGrouped("aten_{}", codes, scheme)
+        for codes in ("uint4", "uint8", "fp8")
+        for scheme in SCHEMES
+    ),
+    AtenFloat(),
+]

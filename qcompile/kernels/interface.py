@@ -9,7 +9,7 @@ from typing import Any, NewType
 import torch
 from torch import Tensor
 
-from ..passes.sites import LinearSite, Site
+from ..passes.sites import Heads, LinearSite, Pages, Scores, Site
 
 Refusal = NewType("Refusal", str)
 """Why a kernel cannot be used, with the values that decide it."""
@@ -55,6 +55,16 @@ class Kernel:
         """Refuses a site of this kernel's kind for its dtype or shape."""
         return None
 
+    def refuse_format(self, site: Any) -> Refusal | None:
+        """Refuses a site for what its weight's bits mean."""
+        if isinstance(site, LinearSite) and site.stored:
+            return Refusal("needs a float weight")
+        return None
+
+    def bind(self, site: Any) -> "Kernel":
+        """The kernel as it runs a site that it accepted."""
+        return self
+
     def prepare(self, weight: Tensor) -> Any:
         """Turns a float weight of [out_features, in_features] into this kernel's constant.
 
@@ -64,6 +74,12 @@ class Kernel:
 
     def __call__(self, x: Tensor, constant: Any, bias: Tensor | None) -> Tensor:
         """`x @ weight.T + bias`, for an `x` with any leading dimensions and strides."""
+        raise NotImplementedError
+
+    def attend(
+        self, query: Heads, keys: tuple[Heads, Heads] | Pages, scores: Scores, dtype: torch.dtype
+    ) -> Tensor:
+        """What an attention kernel has instead of the call: see `passes.nodes.attention`."""
         raise NotImplementedError
 
     @property
@@ -76,7 +92,9 @@ def digest(value: object) -> str:
 
 
 def refuse_dtype(site: Site) -> Refusal | None:
-    dtypes = [site.input_dtype, *([site.weight_dtype] if isinstance(site, LinearSite) else [])]
+    dtypes = [site.input_dtype]
+    if isinstance(site, LinearSite) and not site.stored:
+        dtypes.append(site.weight_dtype)
     for dtype in dtypes:
         if dtype not in FLOATS:
             return Refusal(f"needs float32, bfloat16 or float16, got {dtype}")
@@ -85,6 +103,8 @@ def refuse_dtype(site: Site) -> Refusal | None:
 
 def refuse_to_quantize(site: LinearSite) -> Refusal | None:
     """The reasons that hold for every quantized kernel."""
+    if site.stored:
+        return refuse_dtype(site)
     shape = f"{site.out_features} x {site.in_features}"
     if site.low_rank:
         return Refusal(f"a low-rank adapter ({shape}) stays in float")

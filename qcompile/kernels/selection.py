@@ -1,12 +1,13 @@
 """Picks a site's kernel. A pure function of the site, the options and the device's description."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 
 from ..config import Config
+from ..formats.format import choose_format, parse_format
 from ..parsing import nearest
-from ..passes.sites import Site
+from ..passes.sites import LinearSite, Site
 from .interface import Device, Kernel, Refusal
 
 ALL = "all"
@@ -34,6 +35,8 @@ def check_kernel_names(config: Config, kernels: Sequence[Kernel]) -> None:
 
 def select(site: Site, config: Config, device: Device, kernels: Sequence[Kernel]) -> Route:
     """`config` is that of the device."""
+    if isinstance(site, LinearSite):
+        site, config = _with_format(site, config)
     candidates = [k for k in kernels if k.kind == site.kind and k.device_type == device.type]
     if not candidates:
         return Route(None, {ALL: f"there is no {site.kind} kernel for {device.type} devices"})
@@ -46,13 +49,13 @@ def select(site: Site, config: Config, device: Device, kernels: Sequence[Kernel]
     other_policies: dict[str, str] = {}
     possible = False
     for kernel in candidates:
-        if (mismatch := _refuse_policy(kernel, config)) is not None:
+        if (mismatch := _refuse_policy(kernel, config) or kernel.refuse_format(site)) is not None:
             other_policies[kernel.name] = mismatch
             continue
         refusal = kernel.is_supported(device) or kernel.can_implement(site)
         possible |= refusal is None
         if (reason := _refuse_choice(kernel, config) or refusal) is None:
-            return Route(kernel, rejected)
+            return Route(kernel.bind(site), rejected)
         rejected[kernel.name] = reason
 
     # Attention as written is a sound choice, unless the user named a kernel for it.
@@ -61,6 +64,21 @@ def select(site: Site, config: Config, device: Device, kernels: Sequence[Kernel]
         reasons = "".join(f"\n  {name}: {why}" for name, why in (rejected | other_policies).items())
         raise NoKernelError(f"kernels and disabled_kernels leave no kernel for {site}:{reasons}")
     return Route(None, rejected or other_policies)
+
+
+def _with_format(site: LinearSite, config: Config) -> tuple[LinearSite, Config]:
+    """A site that says its format, and options that agree with it."""
+    if site.format is not None:
+        format = parse_format(site.format)
+    elif config.weight_dtype == "float":
+        return site, config
+    else:
+        format = choose_format(
+            config.weight_dtype, config.group_size, site.in_features, site.is_output_layer
+        )
+    if format.weight_dtype != config.weight_dtype:
+        config = config.with_options(weight_dtype=format.weight_dtype)
+    return replace(site, format=str(format)), config
 
 
 def _rank(name: str, globs: Iterable[str]) -> int | None:

@@ -67,7 +67,7 @@ def tokens_of(node: Node, has_native_kernel: bool, current: Tokens | None) -> To
     if node.target is nodes.rotary or (has_native_kernel and node.target is nodes.attention):
         fixed = example(node).is_cpu and all(isinstance(size, int) for size in shape(node)[2:])
         return Tokens(*shape(node)[:2]) if fixed else None
-    if call(node).name == "cache_append" and is_float(key := node.args[3]) and example(key).is_cpu:
+    if call(node).name == "cache_append" and is_float(key := node.args[5]) and example(key).is_cpu:
         return Tokens(shape(key)[0], shape(key)[2])
     return None
 
@@ -127,7 +127,7 @@ def _reads(node: Node) -> tuple[list[Any], list[Any]]:
     if node.target is nodes.attention:
         keys = [] if isinstance(args[1], nodes.Pages) else args[1]
         return [], [heads.tensor for heads in (args[0], *keys)]
-    return [], list(args[3:5])
+    return [], list(args[5:])
 
 
 def outside_inputs(node: Node, tokens: Tokens, results: Container[Node]) -> set[Node]:

@@ -1,7 +1,11 @@
 """Tiled attention with an int8 or a float query-key product."""
 
-from ...passes.sites import AttentionSite
+import torch
+from torch import Tensor
+
+from ...passes.sites import AttentionSite, Heads, Pages, Scores
 from ..interface import Refusal, refuse_dtype
+from . import single
 from .native import NativeKernel
 
 
@@ -19,3 +23,8 @@ class NativeAttention(NativeKernel):
         if (size := max(site.head_size, site.value_size)) > 512:
             return Refusal(f"needs heads of at most 512 channels, got {size}")
         return refuse_dtype(site)
+
+    def attend(
+        self, query: Heads, keys: tuple[Heads, Heads] | Pages, scores: Scores, dtype: torch.dtype
+    ) -> Tensor:
+        return single.attention(self, query, keys, scores, dtype)

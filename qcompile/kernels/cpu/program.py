@@ -20,7 +20,10 @@ class Operands:
         self.output_dtypes = list(output_dtypes)
         self.inputs: list[Any] = []
         self.dense: list[int] = []
-        self.strided: list[int] = []
+        self.strided: dict[int, int] = {}
+        """For each strided tensor, the first of the integers that get its strides."""
+        self.paged: dict[tuple[int, ...], int] = {}
+        """For each cache's pages, scales and table, the first of the integers for their sizes."""
         self.integers: list[Any] = []
         self._places: dict[tuple[int, str], int] = {}
 
@@ -31,7 +34,7 @@ class Operands:
         return self._places[id(source), role]
 
     def constant(self, source: Any) -> int:
-        """A tensor that is known to be contiguous."""
+        """A tensor whose layout is known."""
         return self._place(source, "constant")
 
     def contiguous(self, source: Any) -> int:
@@ -42,18 +45,25 @@ class Operands:
     def heads(self, source: Any, dtype: torch.dtype) -> Any:
         """A tensor that broadcasts to [sequences, heads, tokens, size], except along `size`."""
         if (place := self._place(source, "strided")) not in self.strided:
-            self.strided.append(place)
-            self.integers += [None] * 3
-            self._places[place, "strides"] = len(self.integers) - 3
-        return module().Strided(place, element_type(dtype), self._places[place, "strides"])
+            self.strided[place] = self._reserve(3)
+        return module().Strided(place, element_type(dtype), self.strided[place])
+
+    def cache(self, pages: Any, scales: Any, table: Any, lengths: Any) -> tuple[int, ...]:
+        """The first five fields of the native `Pages`."""
+        scales = pages if scales is None else scales
+        places = self.constant(pages), self.constant(scales), self.contiguous(table)
+        if places not in self.paged:
+            self.paged[places] = self._reserve(4)
+        return *places, self.contiguous(lengths), self.paged[places]
 
     def integer(self, source: Any) -> int:
         if source not in self.integers:
             self.integers.append(source)
         return self.integers.index(source)
 
-    def stride_slots(self) -> list[tuple[int, int]]:
-        return [(place, self._places[place, "strides"]) for place in self.strided]
+    def _reserve(self, count: int) -> int:
+        self.integers += [None] * count
+        return len(self.integers) - count
 
 
 class Program:
@@ -64,7 +74,8 @@ class Program:
         self._program = module().Program(steps, scratch_width)
         self._dtypes = operands.output_dtypes
         self._dense = operands.dense
-        self._strided = operands.stride_slots()
+        self._strided = list(operands.strided.items())
+        self._paged = list(operands.paged.items())
 
     def run(
         self,
@@ -83,6 +94,9 @@ class Program:
             tensors[place] = tensors[place].contiguous()
         for place, slot in self._strided:
             tensors[place], numbers[slot : slot + 3] = _with_strides(tensors[place])
+        for places, slot in self._paged:
+            pages, scales, table = (tensors[place] for place in places)
+            numbers[slot : slot + 4] = len(pages), pages.stride(0), scales.stride(0), table.shape[1]
         self._run(
             self._program,
             list(map(address, tensors)),

@@ -1,0 +1,66 @@
+"""A paged cache of keys and values: [page, layer, key or value, head, token, channel].
+
+8-bit pages have a float32 scale per token and head. A table gives each sequence's pages in order.
+"""
+
+import torch
+from torch import Tensor
+
+from .int8 import step_for
+from .rotation import block_size, hadamard
+
+DTYPES = {"int8": torch.int8, "fp8_e4m3": torch.float8_e4m3fn, "fp8_e5m2": torch.float8_e5m2}
+"""By the value of `kv_cache_dtype`."""
+
+
+def has_rotated_keys(pages: Tensor) -> bool:
+    """Keys have outlier channels, which cost a fixed step much and a floating one nothing."""
+    return pages.dtype is torch.int8 and pages.shape[-1] % 16 == 0
+
+
+def _encode(x: Tensor, dtype: torch.dtype, rotated: bool) -> tuple[Tensor, Tensor]:
+    x = hadamard(x.float()) if rotated else x.float()
+    largest = (torch.finfo if dtype.is_floating_point else torch.iinfo)(dtype).max
+    steps = step_for(x, largest)
+    exact = (x * steps.reciprocal()).clamp(-largest, largest)
+    codes = (exact if dtype.is_floating_point else exact.round()).to(dtype)
+    return codes, steps.squeeze(-1) / (block_size(x.shape[-1]) if rotated else 1)
+
+
+def _locate(pages: Tensor, table: Tensor, positions: Tensor) -> tuple[Tensor, Tensor]:
+    """The page, and the place in it, of each of a [sequences, tokens] tensor of positions."""
+    size = pages.shape[4]
+    return table.gather(1, positions // size).long(), positions % size
+
+
+def append(
+    pages: Tensor, scales: Tensor | None, table: Tensor, lengths: Tensor, layer: int,
+    key: Tensor, value: Tensor,
+) -> None:  # fmt: skip
+    """Writes [sequences, heads, tokens, size] tensors as each sequence's last tokens."""
+    positions = lengths[:, None] + torch.arange(-key.shape[2], 0, device=pages.device)
+    page, place = _locate(pages, table, positions)
+    for side, x in enumerate((key.transpose(1, 2), value.transpose(1, 2))):
+        if scales is not None:
+            x, steps = _encode(x, pages.dtype, side == 0 and has_rotated_keys(pages))
+            scales[page, layer, side, :, place] = steps
+        pages[page, layer, side, :, place] = x.to(pages.dtype)
+
+
+def read(
+    pages: Tensor, scales: Tensor | None, table: Tensor, lengths: Tensor, layer: int,
+    length: int, dtype: torch.dtype,
+) -> tuple[Tensor, Tensor]:  # fmt: skip
+    """Keys and values of [sequences, heads, length, size], with zeros past a sequence's end."""
+    positions = torch.arange(length, device=pages.device)
+    exists = positions < lengths[:, None]
+    page, place = _locate(pages, table, positions * exists)
+
+    def read_side(side: int) -> Tensor:
+        x = pages[page * exists, layer, side, :, place]
+        if scales is not None:
+            x = x.float() * scales[page * exists, layer, side, :, place, None]
+            x = hadamard(x) if side == 0 and has_rotated_keys(pages) else x
+        return torch.where(exists[..., None, None], x, 0).to(dtype).transpose(1, 2).contiguous()
+
+    return read_side(0), read_side(1)

@@ -1,0 +1,42 @@
+"""The product with a quantized weight, in plain PyTorch: what every kernel must match."""
+
+import torch.nn.functional as F
+from torch import Tensor
+
+from . import int8
+from .format import INT8, Format, Quantized
+from .rotation import pad, rotate
+from .rounding import code_values, fp8_codes, in_groups
+
+
+def activation_span(format: Format) -> int:
+    """How many channels of an input share a scale, for any format but INT8."""
+    if format.codes == "fp8":
+        return 128
+    # Only a rotation keeps an outlier from taking the precision of a long span.
+    return format.group_size if format.rotated and format.group_size in (64, 128) else 32
+
+
+def rounded_input(x: Tensor, weight: Quantized, activation_scheme: str) -> Tensor:
+    """The float32 values that multiply the columns of the codes."""
+    format = weight.format
+    if format == INT8:
+        codes, remainders, steps = int8.quantize_tokens(x, int8.WIDE_PEAK[activation_scheme])
+        return (codes + remainders / int8.REMAINDER_STEPS) * steps
+    x = x if weight.order is None else x[..., weight.order]
+    x = rotate(x) if format.rotated else pad(x.float())
+    if activation_scheme == "none":
+        return x
+    spans = in_groups(x, activation_span(format))
+    if format.codes == "fp8":
+        codes, steps = fp8_codes(spans)
+    else:
+        steps = int8.step_for(spans)
+        codes = (spans * steps.reciprocal()).round()
+    return (codes.float() * steps).flatten(-2)[..., : x.shape[-1]]
+
+
+def linear(x: Tensor, weight: Quantized, bias: Tensor | None, activation_scheme: str) -> Tensor:
+    """In float32."""
+    y = F.linear(rounded_input(x, weight, activation_scheme), code_values(weight))
+    return y if bias is None else y + bias

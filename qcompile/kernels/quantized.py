@@ -1,0 +1,103 @@
+"""Kernels for the weights of `formats`, whoever picked the bits."""
+
+import copy
+from typing import Any
+
+from torch import Tensor
+
+from ..formats import int8, packing
+from ..formats.format import Layout, Quantized, parse_format
+from ..formats.rounding import quantize
+from ..passes.sites import LinearSite
+from .interface import Kernel, Refusal, digest, refuse_to_quantize
+
+SCHEMES = {"dynamic": "a8", "none": "a16"}
+
+_LABELS = {"int8": "w8{}", "uint4": "w4{}", "uint8": "w8{}_grouped", "fp8": "fp8{}"}
+
+
+class QuantizedKernel(Kernel):
+    """Runs one type of codes. A subclass gives `lay_out` and the call, and never rounds a weight.
+
+    Selection binds a copy to each site. Copies that are equal can share a fused step.
+    """
+
+    layout: Layout
+    """Once bound, the site's format and shape."""
+    stored = False
+
+    def __init__(self, name: str, codes: str, activation_scheme: str) -> None:
+        """`name` has a `{}` where the format goes."""
+        self.codes = codes
+        self.activation_scheme = activation_scheme
+        self.wide_peak = int8.WIDE_PEAK[activation_scheme]
+        self.format = _LABELS[codes].format(SCHEMES[activation_scheme])
+        self.name = name.format(self.format)
+        weight_dtype = codes.removeprefix("u")
+        self.policy = {"weight_dtype": weight_dtype, "activation_scheme": activation_scheme}
+        self._identity: tuple[str, str | None] = self.name, None
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, QuantizedKernel) and self._identity == other._identity
+
+    def __hash__(self) -> int:
+        return hash(self._identity)
+
+    def refuse_format(self, site: LinearSite) -> Refusal | None:
+        if site.format is not None and (codes := parse_format(site.format).codes) != self.codes:
+            return Refusal(f"needs {self.codes} codes, got {codes}")
+        return None
+
+    def can_implement(self, site: LinearSite) -> Refusal | None:
+        if self.codes == "int8" and site.in_features > int8.MOST_CHANNELS:
+            return Refusal(
+                f"int32 sums allow {int8.MOST_CHANNELS} input channels, got {site.in_features}"
+            )
+        return refuse_to_quantize(site)
+
+    def bind(self, site: LinearSite) -> "QuantizedKernel":
+        assert site.format is not None
+        bound, format = copy.copy(self), parse_format(site.format)
+        bound.layout = Layout(format, site.out_features, site.in_features)
+        bound.stored = site.stored
+        bound._identity = self.name, str(format)
+        return bound
+
+    def prepare(self, weight: Tensor) -> Any:
+        return self.adopt(weight) if self.stored else self.round_to_nearest(weight)
+
+    def round_to_nearest(self, weight: Tensor) -> Any:
+        """The constant for a float weight."""
+        return self.lay_out(quantize(weight, self.layout.format))
+
+    def adopt(self, packed: Tensor) -> Any:
+        """The constant for bits that a checkpoint or a calibration picked."""
+        return self.lay_out(packing.unpack(packed, self.layout))
+
+    def lay_out(self, weight: Quantized) -> Any:
+        """The constant for a weight, with its values unchanged."""
+        raise NotImplementedError
+
+    @property
+    def config_hash(self) -> str:
+        # Packed bytes alone do not say the shape.
+        shape = self.layout[1:] if self.stored else None
+        return digest([super().config_hash, self._identity, shape])
+
+
+class PackedKernel(QuantizedKernel):
+    """Its constant is the bytes of `formats.packing`, so it reads a stored weight in place."""
+
+    def bind(self, site: LinearSite) -> QuantizedKernel:
+        bound = super().bind(site)
+        bound.folds = not site.stored
+        return bound
+
+    def round_to_nearest(self, weight: Tensor) -> Tensor:
+        return packing.quantize_and_pack(weight, self.layout.format)
+
+    def adopt(self, packed: Tensor) -> Tensor:
+        return packed
+
+    def lay_out(self, weight: Quantized) -> Tensor:
+        return packing.pack(weight)

@@ -1,0 +1,4 @@
+"""`torch.ops.qcompile`. Registered on import, so that an exported program finds them."""
+
+from . import paged as paged
+from . import quantized as quantized

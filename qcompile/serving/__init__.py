@@ -1,0 +1,1 @@
+"""Generation and serving: the paged cache, the glue to transformers, and export."""

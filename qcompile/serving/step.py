@@ -1,0 +1,61 @@
+"""One call's view of a paged cache, with nothing in it that Dynamo cannot trace."""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..optional import require
+
+require("transformers", "qcompile.KVCache")
+from transformers import Cache  # noqa: E402
+
+
+class Pool(NamedTuple):
+    """The tensors of `formats.pages`."""
+
+    pages: Tensor
+    scales: Tensor | None
+    table: Tensor
+
+
+class _NoBackward(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, cached: Tensor, new: Tensor) -> Tensor:
+        return cached.clone()
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> Any:
+        raise RuntimeError(
+            "no gradient passes through qcompile.KVCache; train with use_cache=False"
+        )
+
+
+class Step(Cache):
+    """Adds `new` tokens to each sequence, which brings the longest to `total`."""
+
+    def __init__(self, pool: Pool, lengths: Tensor, total: int, new: int) -> None:
+        super().__init__(layers=[])
+        self.pages, self.scales, self.table = pool
+        self.lengths, self.total, self.new = lengths, total, new
+        self.written: tuple[int, ...] = ()
+
+    def __len__(self) -> int:
+        return self.pages.shape[1]
+
+    def update(
+        self, key_states: Tensor, value_states: Tensor, layer_idx: int, *args: Any, **kwargs: Any
+    ) -> tuple[Tensor, Tensor]:
+        cache = self.pages, self.scales, self.table, self.lengths, layer_idx
+        torch.ops.qcompile.cache_append(*cache, key_states, value_states)
+        keys, values = torch.ops.qcompile.cache_read(*cache, self.total, value_states.dtype)
+        self.written += (layer_idx,)
+        if key_states.requires_grad or value_states.requires_grad:
+            return _NoBackward.apply(keys, key_states), _NoBackward.apply(values, value_states)
+        return keys, values
+
+    def get_seq_length(self, layer_idx: int = 0) -> int:
+        return self.total if layer_idx in self.written else self.total - self.new
+
+    def get_mask_sizes(self, query_length: int, layer_idx: int) -> tuple[int, int]:
+        return self.total, 0

@@ -1,0 +1,211 @@
+"""The paged cache and its operators."""
+
+import copy
+import pickle
+
+import pytest
+import torch
+import torch.nn.functional as F
+from support import ISAS, error, tiny
+from transformers import DynamicCache, LlamaConfig, LlamaForCausalLM
+
+import qcompile
+from qcompile.formats import pages as reference
+from qcompile.operators.library import kernel_for
+
+ops = torch.ops.qcompile
+ROUNDING = {"auto": 1e-6, "int8": 0.01, "fp8_e4m3": 0.04, "fp8_e5m2": 0.08}
+DTYPES = [torch.float32, torch.bfloat16, torch.float16, *reference.DTYPES.values()]
+CONFIG = LlamaConfig(num_hidden_layers=2)
+
+
+@pytest.fixture(params=ISAS)
+def each_isa(request, monkeypatch):
+    monkeypatch.setenv("QCOMPILE_ISA", request.param)
+    kernel_for.cache_clear()
+    yield
+    kernel_for.cache_clear()
+
+
+def empty_cache(dtype, size=32, lengths=(700, 90)):
+    """Pages that were used before, in a shuffled table."""
+    pages = torch.full((48, 2, 2, 2, 32, size), torch.nan).to(dtype)
+    scales = torch.full(pages.shape[:-1], torch.nan) if dtype.itemsize == 1 else None
+    table = torch.randperm(48, dtype=torch.int32).view(2, 24)
+    return [pages, scales, table, torch.tensor(lengths, dtype=torch.int32), 1]
+
+
+def filled_cache(dtype, size=32):
+    cache = empty_cache(dtype, size, (700, 700))
+    ops.cache_append(*cache, torch.randn(2, 2, 700, size), torch.randn(2, 2, 700, size))
+    cache[3][1] = 90
+    return cache
+
+
+@pytest.mark.usefixtures("each_isa")
+@pytest.mark.parametrize("size", [24, 64])
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_native_pages_have_the_references_values(dtype, size):
+    ours = empty_cache(dtype, size, (70, 70))
+    theirs, states = (
+        copy.deepcopy(ours),
+        torch.randn(2, 2, 2, 70, size) * torch.logspace(-3, 3, size),
+    )
+    ops.cache_append(*ours, *states)
+    reference.append(*theirs, *states)
+    results = (reference.read(*cache, 70, torch.float32) for cache in (ours, theirs))
+    torch.testing.assert_close(*results, rtol=0, atol=0)
+
+
+@pytest.mark.usefixtures("each_isa")
+@pytest.mark.parametrize("size", [24, 64])
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_paged_attention_matches_attention_on_the_stored_values(dtype, size):
+    cache = filled_cache(dtype, size)
+    keys, values = reference.read(*cache, 700, torch.float32)
+    for heads, tokens in ((2, 1), (6, 1), (10, 1), (2, 3), (4, 40)):
+        query = torch.randn(2, heads, tokens, size)
+        keep = torch.arange(700) <= cache[3].view(2, 1, 1, 1) + torch.arange(-tokens, 0)[:, None]
+        expected = F.scaled_dot_product_attention(query, keys, values, keep, enable_gqa=True)
+        # Over 8-bit pages the queries and weights may be bfloat16.
+        assert error(ops.paged_attention(query, *cache), expected) < (
+            5e-3 if dtype.itemsize == 1 else 1e-5
+        )
+
+
+@pytest.mark.usefixtures("each_isa")
+@pytest.mark.parametrize("dtype", [torch.float8_e4m3fn, torch.float8_e5m2])
+def test_all_256_codes_convert_as_in_torch(dtype):
+    codes = torch.arange(256, dtype=torch.uint8).view(dtype)
+    pages, scales, *rest = cache = empty_cache(dtype, 256, (1, 1))
+    pages[:, :, 0], pages[:, :, 1] = torch.zeros(256).to(dtype), codes
+    scales.fill_(1)
+    read = ops.paged_attention(torch.zeros(2, 2, 1, 256), *cache)[0, 0, 0]
+    finite = codes.float().isfinite()
+    assert torch.equal(read[finite], codes.float()[finite])
+    assert not read[~finite].isfinite().any()
+
+    # The midpoints test the ties, and the largest value makes the scale 1.
+    exact = codes.float()[finite].sort().values
+    for values in (exact, (exact[1:] + exact[:-1]) / 2):
+        row = F.pad(values, (0, 256 - len(values)), value=torch.finfo(dtype).max)
+        ops.cache_append(*cache, *row.expand(2, 2, 2, 1, 256))
+        assert torch.equal(pages[rest[0][0, 0], 1, 1, 0, 0].float(), row.to(dtype).float())
+
+
+@pytest.mark.parametrize("dtype", reference.DTYPES.values())
+def test_huge_values_do_not_overflow(dtype):
+    cache, states = empty_cache(dtype, lengths=(9, 9)), torch.randn(2, 2, 2, 9, 32) * 1e30
+    ops.cache_append(*cache, *states)
+    assert error(torch.stack(ops.cache_read(*cache, 9, torch.float32)), states) < 0.08
+
+
+def test_the_thread_count_changes_no_bit():
+    cache, query, threads = (
+        filled_cache(torch.int8),
+        torch.randn(2, 6, 1, 32),
+        torch.get_num_threads(),
+    )
+    results = []
+    for count in (3, 1, threads):
+        torch.set_num_threads(count)
+        results.append(ops.paged_attention(query, *cache))
+    assert torch.equal(results[0], results[1])
+
+
+BAD_ARGUMENTS = {
+    "a page past the end": (2, lambda table: table + 47),
+    "a negative page": (2, lambda table: -1 - table),
+    "a table of int64": (2, lambda table: table.long()),
+    "a short table": (2, lambda table: table[:, :2]),
+    "too long": (3, lambda lengths: lengths + 2**30),
+    "negative length": (3, lambda lengths: -lengths),
+    "too few lengths": (3, lambda lengths: lengths[:1]),
+    "no scales": (1, lambda scales: None),
+    "too few scales": (1, lambda scales: scales[:3]),
+    "transposed pages": (0, lambda pages: pages.mT),
+    "narrow pages": (0, lambda pages: pages[..., :16].contiguous()),
+    "no such layer": (4, lambda layer: 2),
+}
+
+
+@pytest.mark.parametrize("fault", BAD_ARGUMENTS)
+def test_a_bad_argument_is_an_error(fault):
+    cache, x = filled_cache(torch.int8), torch.randn(2, 2, 1, 32)
+    position, spoil = BAD_ARGUMENTS[fault]
+    cache[position] = spoil(cache[position])
+    with pytest.raises((ValueError, IndexError)):
+        ops.paged_attention(x, *cache)
+    with pytest.raises((ValueError, IndexError)):
+        ops.cache_append(*cache, x, x)
+
+
+def test_the_operators_pass_opcheck():
+    cache, x = filled_cache(torch.int8), torch.randn(2, 2, 3, 32)
+    cache[1].nan_to_num_()
+    torch.library.opcheck(ops.cache_append.default, (*cache, x, x))
+    torch.library.opcheck(ops.cache_read.default, (*cache, 700, torch.float32))
+    torch.library.opcheck(ops.paged_attention.default, (x, *cache), {"scale": 0.1})
+    torch.library.opcheck(ops.reserve.default, ([3, 4], torch.float32, torch.device("cpu")))
+
+
+def feed(caches, batch, tokens, scale=1.0):
+    """Gives each cache the same states, and returns what each gave back for the last layer."""
+    for layer in range(2):
+        states = torch.randn(2, batch, 2, tokens, 32) * scale
+        results = [torch.stack(cache.update(*states, layer)) for cache in caches]
+    return results
+
+
+@pytest.mark.parametrize("kv_cache_dtype", ROUNDING)
+def test_it_holds_what_a_dynamic_cache_does(kv_cache_dtype):
+    caches = [qcompile.KVCache(CONFIG, kv_cache_dtype=kv_cache_dtype), DynamicCache(config=CONFIG)]
+    feed(caches, 3, 70, 1e-3)
+    changes = [
+        (3, lambda cache: cache.reorder_cache(torch.tensor([2, 0, 0]))),
+        (3, lambda cache: cache.crop(-60)),
+        (6, lambda cache: cache.batch_repeat_interleave(2)),
+        (2, lambda cache: cache.batch_select_indices(torch.tensor([5, 4]))),
+    ]
+    for batch, change in changes:
+        for cache in caches:
+            change(cache)
+        assert error(*feed(caches, batch, 29)) < ROUNDING[kv_cache_dtype]
+    assert caches[0].get_seq_length() == caches[1].get_seq_length()
+    early = (cache.layers[0].keys[:, :, :30] for cache in caches)
+    assert error(*early) < ROUNDING[kv_cache_dtype]
+
+
+def test_growing_moves_nothing_and_int8_takes_half():
+    cache = qcompile.KVCache(CONFIG, kv_cache_dtype="int8")
+    feed([cache], 1, 1)
+    start = cache.pool.pages.data_ptr()
+    feed([cache], 1, 4095)
+    assert cache.pool.pages.data_ptr() == start
+    assert cache.nbytes == 4096 * 2 * 2 * 2 * (32 + 4)
+
+
+@pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda c: pickle.loads(pickle.dumps(c))])
+def test_a_copy_is_small_and_goes_its_own_way(duplicate):
+    cache = qcompile.KVCache(CONFIG, kv_cache_dtype="fp8")
+    before = feed([cache], 1, 70)[0]
+    twin = duplicate(cache)
+    assert torch.equal(feed([twin], 1, 5)[0][..., :70, :], before)
+    assert cache.get_seq_length() == 70
+    assert len(pickle.dumps(cache)) < 2 * cache.nbytes
+
+
+def test_an_unknown_dtype_or_device_is_refused():
+    with pytest.raises(ValueError, match="use auto, int8, fp8, fp8_e4m3 or fp8_e5m2"):
+        qcompile.KVCache(CONFIG, kv_cache_dtype="fp4")
+    states = torch.empty(1, 2, 3, 32, device="meta")
+    with pytest.raises(ValueError, match="meta cannot hold"):
+        qcompile.KVCache(CONFIG, kv_cache_dtype="fp8").update(states, states, 0)
+
+
+def test_backward_through_the_cache_is_an_error():
+    model = tiny(LlamaForCausalLM)
+    with torch.enable_grad():
+        loss = model(torch.arange(5)[None], cache=qcompile.KVCache(model.config)).logits.sum()
+    with pytest.raises(RuntimeError, match="no gradient passes"):
+        loss.backward()
