@@ -25,7 +25,7 @@ class DenseSource {
 
   bool has_runs() const {
     return std::all_of(readers_, readers_ + 2, [](const HeadReader& reader) {
-      return !reader.turns() && reader.size % kSlab == 0;
+      return !reader.turns() && is_whole_slabs(reader.size);
     });
   }
 

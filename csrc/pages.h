@@ -32,7 +32,7 @@ class PagedSource {
   Type type(Side) const { return pages_.type; }
   const std::int32_t* lengths() const { return lengths_; }
   bool rotated() const { return pages_.type == Type::int8 && pages_.head_size % 16 == 0; }
-  bool has_runs() const { return pages_.head_size % kSlab == 0; }
+  bool has_runs() const { return is_whole_slabs(pages_.head_size); }
 
   QCOMPILE_INLINE Run run(Side side, Index sequence, Index head, Range tokens) const {
     const Slot first = slot(side, sequence, head, tokens.begin);

@@ -20,6 +20,9 @@ struct Run {
 
 constexpr int kSlab = 2 * kLanes;
 
+// Queries and sums are padded to 16 channels, which a run must not fall short of.
+constexpr bool is_whole_slabs(Index size) { return size % std::max(kSlab, 16) == 0; }
+
 // 4 rows of 4 accumulators fill half of AVX-512's registers and all of AVX2's.
 constexpr int kRunRows = kLanes == 16 ? 4 : 3;
 

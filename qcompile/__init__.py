@@ -7,6 +7,9 @@ from . import operators as operators
 
 if TYPE_CHECKING:
     from .auditing import audit as audit
+    from .calibrating import calibrate as calibrate
+    from .checkpoints.loading import load as load
+    from .checkpoints.saving import save as save
     from .config import Config as Config
     from .constants.store import refresh as refresh
     from .explaining import explain as explain
@@ -25,10 +28,13 @@ _MODULES = {
     "Kernel": "kernels.interface",
     "Report": "report",
     "audit": "auditing",
+    "calibrate": "calibrating",
     "compile": "in_place",
     "explain": "explaining",
+    "load": "checkpoints.loading",
     "refresh": "constants.store",
     "register_kernel": "kernels.registry",
+    "save": "checkpoints.saving",
     "token_budget": "roofline",
     "uncompile": "in_place",
 }

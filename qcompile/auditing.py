@@ -5,9 +5,9 @@ from typing import Any
 import torch
 
 from .binder import auditing
-from .config import Config
 from .explaining import explain
 from .forward import CompiledForward, is_compiled
+from .in_place import config_of
 from .records import Record
 from .report import Report
 from .torch_internals import is_torch_compiled, unwrap
@@ -19,10 +19,9 @@ def audit(model: Any, /, *args: Any, **kwargs: Any) -> Report:
     A model that is not compiled is audited with the options it last ran under, or the defaults.
     """
     module = unwrap(model)
-    records = Record.of(module)
     run = model
     if not is_torch_compiled(model) and not is_compiled(model):
-        run = CompiledForward(module, module, records[-1].planner.config if records else Config())
+        run = CompiledForward(module, module, config_of(module))
     token = auditing.set(True)
     try:
         with torch.no_grad():

@@ -5,13 +5,14 @@ import logging
 import operator
 import warnings
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextvars import ContextVar
 from typing import Any
 
 from torch import Tensor, nn
 
 from . import naming
+from .constants.calibrated import Calibration
 from .constants.store import fold
 from .constants.watch import LOCK, Watch
 from .explaining import explain
@@ -33,8 +34,10 @@ def _picker(positions: Sequence[int]) -> Callable[[Sequence[Any]], Sequence[Any]
 class _Binding:
     """One set of weights, and the constants that they had at an epoch."""
 
-    def __init__(self, record: Record) -> None:
+    def __init__(self, record: Record, calibrations: Mapping[int, Calibration]) -> None:
+        """`calibrations` is by a weight's position."""
         self.record = record
+        self.calibrations = calibrations
         places = [record.planner.places[i] for i in record.plan.folds]
         self.pick_folded = _picker(sorted({p.weight for p in places if p.weight is not None}))
         self.current: tuple[int, list[Any]] = -1, []
@@ -53,7 +56,8 @@ class _Binding:
             assert place.weight is not None
             assert place.view is not None
             cache_dir = planner.config.for_device(place.device.type).cache_dir
-            entries.append(fold(weights[place.weight], place.view, kernel, cache_dir))
+            calibration = self.calibrations.get(place.weight)
+            entries.append(fold(weights[place.weight], place.view, kernel, cache_dir, calibration))
             entries[-1].users.add(self)
         self.record.note(entries)
         self.record.weights = [weakref.ref(weight) for weight in weights]
@@ -104,7 +108,8 @@ class Binder:
             if binding is not None:
                 return binding, binding.update(weights)
             model = self._model()
-            binding = _Binding(Record(self._planner, self._plan(weights, model), weights, model))
+            record = Record(self._planner, self._plan(weights, model), weights, model)
+            binding = _Binding(record, _calibrations(weights, model))
             constants = binding.update(weights)
             # Only now, because watching a mapped weight moves it.
             self._keep(binding, weights)
@@ -147,6 +152,12 @@ class Binder:
                 hint = nearest(glob, dict(model.named_modules()))
                 warnings.warn(f'skip="{glob}" matches no module{hint}', stacklevel=1)
         return planner.plan(frozenset(skipped), frozenset(outputs))
+
+
+def _calibrations(weights: Sequence[Tensor], model: nn.Module | None) -> dict[int, Calibration]:
+    modules = () if model is None else model.modules()
+    found = {id(m.weight): known for m in modules if (known := Calibration.of(m)) is not None}
+    return {position: found[id(w)] for position, w in enumerate(weights) if id(w) in found}
 
 
 def _drop(binder: "weakref.ref[Binder]", key: tuple[int, ...], _: object) -> None:

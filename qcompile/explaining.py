@@ -6,10 +6,13 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from . import naming
+from . import naming, roofline
+from .constants.calibrated import STALE, Calibration
 from .constants.store import model_tensors
 from .kernels.interface import digest
 from .kernels.selection import ALL
+from .layers import QuantizedLinear
+from .passes.sites import LinearSite
 from .records import Record
 from .report import Report, Site
 from .torch_internals import unwrap
@@ -54,8 +57,9 @@ def explain(model: Any) -> Report:
         for weight in matrices
         if weight not in quantized
     ]
-    total = sum(tensor.numel() for tensor in matrices.values())
-    covered = sum(min(quantized[weight], tensor.numel()) for weight, tensor in matrices.items())
+    sizes = {weight: _size(model, names[weight][0], tensor) for weight, tensor in matrices.items()}
+    total = sum(sizes.values())
+    covered = sum(min(quantized[weight], size) for weight, size in sizes.items())
     return Report(
         sites=[*sites.values(), *unseen],
         coverage=covered / total if total else 0.0,
@@ -63,6 +67,13 @@ def explain(model: Any) -> Report:
         config_hash=digest(sorted(set(filter(None, hashes.values())))),
         notes=_notes(model, records),
     )
+
+
+def _size(model: nn.Module, name: str, tensor: Tensor) -> int:
+    holder = naming.holder(model, name)
+    if isinstance(holder, QuantizedLinear):
+        return holder.out_features * holder.in_features
+    return tensor.numel()
 
 
 def _site(
@@ -74,6 +85,8 @@ def _site(
     if place.kind == "linear" and weight is not None:
         shape = tuple(weight.shape) if place.view is None else place.view.shape
         before = math.prod(shape) * weight.element_size()
+    if isinstance(place.site, LinearSite):
+        shape = place.site.out_features, place.site.in_features
     error, norm = (sum(pair[i] for pair in errors) for i in (0, 1))
     return Site(
         name=name,
@@ -114,4 +127,21 @@ def _notes(model: nn.Module, records: list[Record]) -> list[str]:
     globs = dict.fromkeys(
         glob for device in sorted(devices) for glob in planner.config.for_device(device).skip
     )
-    return [f'skip="{glob}" matches no module' for glob in naming.unmatched(model, globs)]
+    notes = [f'skip="{glob}" matches no module' for glob in naming.unmatched(model, globs)]
+    if any(known.is_stale for known in map(Calibration.of, model.modules()) if known):
+        notes.append(STALE)
+    return notes + _bound(records[-1])
+
+
+def _bound(record: Record) -> list[str]:
+    """From published figures for the device, not from a measurement."""
+    if not record.planner.places:
+        return []
+    chip = roofline.chip_of(device := record.planner.places[0].device)
+    if chip is None and device.type != "cpu":
+        return []
+    tokens = roofline.balance(roofline.CHIPS[chip] if chip else roofline.TYPICAL_CPU)
+    return [
+        f"On {chip or 'a typical CPU'}, calls under about {tokens:.0f} tokens are bound by memory "
+        "and larger ones by compute."
+    ]

@@ -8,6 +8,7 @@ from torch import nn
 
 from .backend import set_log_level
 from .config import Config
+from .constants.calibrated import Calibration
 from .forward import CompiledForward, is_compiled
 from .kernels.registry import all_kernels
 from .kernels.selection import check_kernel_names
@@ -25,7 +26,7 @@ def compile(model: Model, **options: Any) -> Model:
     module = _module_of(model)
     config = Config(**options)
     check_kernel_names(config, all_kernels())
-    uncompile(module)
+    _remove_forwards(module)
     if not config.disable:
         set_log_level(config)
         for part in dict.fromkeys(_entry_points(module)):
@@ -34,13 +35,28 @@ def compile(model: Model, **options: Any) -> Model:
 
 
 def uncompile(model: Model) -> Model:
-    """Undoes `qcompile.compile`, frees the packed weights, and returns the model."""
+    """Undoes `qcompile.compile`, frees the packed weights and any calibration, and returns it."""
     module = _module_of(model)
+    _remove_forwards(module)
+    for part in module.modules():
+        Calibration.remove(part)
+    return model
+
+
+def config_of(model: nn.Module) -> Config:
+    """The options that a model is compiled with or last ran under, or else the defaults."""
+    if is_compiled(model):
+        config: Config = vars(model)["forward"].config
+        return config
+    records = Record.of(model)
+    return records[-1].planner.config if records else Config()
+
+
+def _remove_forwards(module: nn.Module) -> None:
     if any(map(is_compiled, module.modules())):
         Record.forget(module)
     for part in filter(is_compiled, module.modules()):
         vars(part)["forward"].remove()
-    return model
 
 
 def _forward_type(module: nn.Module) -> type[CompiledForward]:

@@ -9,6 +9,13 @@ from .formats import packing
 from .formats.format import Layout, parse_format
 
 
+def float_matrix(module: nn.Module) -> Tensor | None:
+    """The weight as [out_features, in_features], if a module does nothing but multiply by it."""
+    if type(module) is nn.Linear:
+        return module.weight
+    return module.get_parameter("weight").T if type(module).__name__ == "Conv1D" else None
+
+
 class QuantizedLinear(nn.Linear):
     """An `nn.Linear`, so that peft adapts it. Its `weight` is the bytes of `formats.packing`."""
 

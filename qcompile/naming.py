@@ -12,8 +12,12 @@ from .constants.store import model_tensors
 _LOOKUP_TABLES = (nn.Embedding, nn.EmbeddingBag)
 
 
+def holder(model: nn.Module, name: str) -> nn.Module:
+    return model.get_submodule(name.rpartition(".")[0])
+
+
 def is_lookup_table(model: nn.Module, name: str) -> bool:
-    return isinstance(model.get_submodule(name.rpartition(".")[0]), _LOOKUP_TABLES)
+    return isinstance(holder(model, name), _LOOKUP_TABLES)
 
 
 def tensor_names(model: nn.Module) -> dict[int, list[str]]:
@@ -58,11 +62,10 @@ def unmatched(model: nn.Module, globs: Iterable[str]) -> list[str]:
 
 def is_weight_matrix(model: nn.Module, name: str, tensor: Tensor) -> bool:
     """Whether coverage counts it: a matrix or a stack of them, but no table and no convolution."""
-    holder = model.get_submodule(name.rpartition(".")[0])
     if (
         not isinstance(tensor, nn.Parameter)
         or is_lookup_table(model, name)
-        or hasattr(holder, "kernel_size")
+        or hasattr(holder(model, name), "kernel_size")
     ):
         return False
     return tensor.dim() == 2 or (tensor.dim() == 3 and min(tensor.shape) > 1)

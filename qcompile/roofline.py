@@ -55,8 +55,8 @@ def seconds(
 @functools.cache
 def _balance() -> sympy.Expr:
     """The token count at which a large layer's operations take as long as its bytes."""
-    intensity = sympy.limit(sympy.limit(OPERATIONS / BYTES, inputs, sympy.oo), outputs, sympy.oo)
-    return sympy.solve(intensity - rate / bandwidth, tokens)[0]
+    operations, size = (term.expand().coeff(inputs * outputs) for term in (OPERATIONS, BYTES))
+    return (rate / bandwidth) / (operations / size / tokens)
 
 
 def balance(roofs: Roofs, element_bytes: int = 1) -> float:

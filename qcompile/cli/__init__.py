@@ -20,19 +20,15 @@ def _option(text: str) -> tuple[str, str]:
 def _parser() -> argparse.ArgumentParser:
     output = argparse.ArgumentParser(add_help=False)
     output.add_argument("--json", action="store_true", help="print JSON instead of text")
-    model = argparse.ArgumentParser(add_help=False, parents=[output])
+    options = argparse.ArgumentParser(add_help=False, parents=[output])
+    options.add_argument(
+        "-o", "--option", type=_option, action="append", default=[], metavar="NAME=VALUE",
+        help="a qcompile option",
+    )  # fmt: skip
+    model = argparse.ArgumentParser(add_help=False, parents=[options])
     model.add_argument("--batch", type=count, default=1, help="sequences or images (default 1)")
     model.add_argument("--length", type=count, default=128, help="tokens in each (default 128)")
     model.add_argument("--text", type=Path, help="a UTF-8 file to take the tokens from")
-    model.add_argument(
-        "-o",
-        "--option",
-        type=_option,
-        action="append",
-        default=[],
-        metavar="NAME=VALUE",
-        help="a qcompile option",
-    )
 
     parser = argparse.ArgumentParser("qcompile", description="PyTorch models in int8.")
     commands = parser.add_subparsers(dest="command", required=True)
@@ -44,6 +40,13 @@ def _parser() -> argparse.ArgumentParser:
     explain = commands.add_parser("explain", parents=[model], help="show each layer's kernel")
     explain.add_argument("model", help=name_help)
     explain.add_argument("--audit", action="store_true", help="add each layer's error")
+    quantize = commands.add_parser("quantize", parents=[options], help="save a quantized model")
+    quantize.add_argument("model", help=name_help)
+    quantize.add_argument("out", type=Path, help="the folder to write")
+    quantize.add_argument(
+        "--format", choices=["qcompile", "compressed-tensors"], default="qcompile"
+    )
+    quantize.add_argument("--text", type=Path, help="a UTF-8 file to calibrate 4-bit weights on")
     commands.add_parser("doctor", parents=[output], help="show what this machine can run")
     cache = commands.add_parser("cache", parents=[output], help="inspect or empty cache_dir")
     cache.add_argument("action", choices=["info", "clear"])

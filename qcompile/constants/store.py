@@ -14,6 +14,7 @@ from ..kernels.interface import Kernel
 from ..passes.linears import WeightView
 from ..torch_internals import unwrap
 from . import disk
+from .calibrated import Calibration
 from .watch import LOCK, Watch, content_hash
 
 
@@ -24,6 +25,7 @@ class Folded:
     kernel: Kernel
     view: WeightView
     cache_dir: Path | None
+    calibration: Calibration | None
     constant: Any = None
     content: str = ""
     generation: int = -1
@@ -46,7 +48,11 @@ class Folded:
         # Saving a model clears the mark too, and most updates leave some weights alone.
         if (content := content_hash(weight)) != self.content:
             self.release()
-            self.constant, self.content = self._fold(weight, content), content
+            calibrated = self.calibration and self.calibration.constant(
+                parameter, self.view, self.kernel
+            )
+            self.constant = self._fold(weight, content) if calibrated is None else calibrated
+            self.content = content
         self.generation = watch.generation
 
     def _fold(self, weight: Tensor, content: str) -> Any:
@@ -76,11 +82,17 @@ def _place(parameter: Tensor) -> tuple[object, ...]:
     return parameter.storage_offset(), parameter.dtype
 
 
-def fold(parameter: Tensor, view: WeightView, kernel: Kernel, cache_dir: Path | None) -> Folded:
+def fold(
+    parameter: Tensor,
+    view: WeightView,
+    kernel: Kernel,
+    cache_dir: Path | None,
+    calibration: Calibration | None,
+) -> Folded:
     """The constant for a view of a parameter, up to date. The caller holds LOCK."""
     watch = Watch.poll(parameter)
-    key = _place(parameter), view, kernel.config_hash
-    folded: Folded = watch.constants.setdefault(key, Folded(kernel, view, cache_dir))
+    key = _place(parameter), view, kernel.config_hash, calibration
+    folded: Folded = watch.constants.setdefault(key, Folded(kernel, view, cache_dir, calibration))
     folded.update(parameter, watch)
     return folded
 

@@ -30,6 +30,11 @@ class Geometry(NamedTuple):
     device: torch.device
 
 
+def dynamic_cache(config: Any) -> DynamicCache:
+    """The cache that `generate()` would make."""
+    return DynamicCache(config=config.get_text_config(decoder=True))
+
+
 def pageable_layers(cache: Any) -> int:
     """How many layers a dynamic cache has, or 0 if any holds more than keys and values."""
     plain = all(type(layer) in (DynamicLayer, DynamicSlidingWindowLayer) for layer in cache.layers)
@@ -58,7 +63,7 @@ class KVCache(Cache):
     ) -> None:
         """`config` is the model's. The other two default to their environment variables."""
         self.options = Config(kv_cache_dtype=kv_cache_dtype, max_model_len=max_model_len)
-        count = pageable_layers(DynamicCache(config=config))
+        count = pageable_layers(dynamic_cache(config))
         if count == 0:
             raise ValueError(f"{config.model_type} caches more than keys and values per token")
         super().__init__(layers=[])

@@ -13,7 +13,7 @@ from ..config import Config
 from ..forward import CompiledForward, suspended
 from ..kernels.interface import FLOATS
 from . import batching
-from .cache import Geometry, KVCache, pageable_layers
+from .cache import Geometry, KVCache, dynamic_cache, pageable_layers
 from .chunking import chunk_size, multimodal_items, step_budget
 from .step import Step
 
@@ -109,13 +109,13 @@ class GeneratingForward(CompiledForward):
     def _probe(self, kwargs: dict[str, Any]) -> tuple[int, ...] | None:
         """Runs one token, since configs have no common way to state what a layer caches."""
         model, inputs = self.module, {}
-        own = cache = DynamicCache(config=model.config)
+        own = cache = dynamic_cache(model.config)
         if not pageable_layers(own) or "cache" not in inspect.signature(self).parameters:
             return ()
         if model.config.is_encoder_decoder:
             if (encoded := kwargs.get("encoder_outputs")) is None:
                 return None
-            cache = EncoderDecoderCache(own, DynamicCache(config=model.config))
+            cache = EncoderDecoderCache(own, dynamic_cache(model.config))
             inputs["encoder_outputs"] = encoded
         ids = torch.zeros(
             len(encoded[0]) if inputs else 1, 1, dtype=torch.long, device=model.device

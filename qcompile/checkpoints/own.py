@@ -1,0 +1,65 @@
+"""qcompile's own format, which no CPU or kernel layout enters. docs/checkpoints.md describes it."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..formats import packing
+from ..formats.format import CODE_DTYPES, Quantized, parse_format
+from ..formats.rotation import padded_size
+from .reader import INT32, Reader
+
+VERSION = 1
+METADATA_KEY = "qcompile"
+SAVED_OPTIONS = ("weight_dtype", "activation_scheme", "attention_dtype", "group_size", "skip")
+"""Those that decide a model's results."""
+
+
+def encode(weight: Quantized) -> dict[str, Tensor]:
+    format, _, codes, scales, zeros, order = weight
+    if format.bits == 4:
+        codes = packing.join_nibbles(codes, 1)
+    parts = {"codes": codes, "scales": scales, "zeros": zeros, "order": order}
+    return {name: tensor for name, tensor in parts.items() if tensor is not None}
+
+
+class Own(Reader):
+    markers = ("codes",)
+
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        if (version := self.settings.get("version")) != VERSION:
+            self.refuse(f"format version {version} needs a newer qcompile; this reads {VERSION}")
+
+    def features(self, layer: str) -> tuple[int, ...]:
+        return tuple(self.settings["layers"][layer]["shape"])
+
+    def read(self, layer: str, outputs: int, inputs: int) -> Quantized:
+        try:
+            format, shape = (
+                parse_format(self.settings["layers"][layer]["format"]),
+                self.features(layer),
+            )
+        except (KeyError, ValueError) as error:
+            self.tensors.fail(f"{layer}.codes", f"has no valid entry in the metadata: {error}")
+        if shape != (outputs, inputs):
+            self.tensors.fail(
+                f"{layer}.codes", f"is {shape}, but the config calls for {outputs, inputs}"
+            )
+        groups, width = (
+            (outputs, format.group_count(inputs)),
+            padded_size(inputs) * format.bits // 8,
+        )
+        codes = self.tensors.read(f"{layer}.codes", (outputs, width), [CODE_DTYPES[format.codes]])
+        scales = self.tensors.read(f"{layer}.scales", groups, [format.scale_dtype])
+        zeros = order = None
+        if format.has_zeros:
+            zeros = self.tensors.read(f"{layer}.zeros", groups, [torch.uint8])
+        if format.ordered:
+            order = self.tensors.read(f"{layer}.order", [inputs], INT32)
+            if not (order.sort().values == torch.arange(inputs)).all():
+                self.tensors.fail(f"{layer}.order", "is not a permutation")
+        if format.bits == 4:
+            codes = packing.split_nibbles(codes, 1)
+        return Quantized(format, inputs, codes, scales, zeros, order)

@@ -1,0 +1,36 @@
+"""`qcompile quantize`: writes a quantized model, with its tokenizer."""
+
+import argparse
+import shutil
+from typing import Any
+
+from ..calibrating import calibrate
+from ..checkpoints.files import find_folder
+from ..checkpoints.loading import load
+from ..checkpoints.saving import save
+from ..in_place import compile
+from ..report import format_bytes
+from . import samples
+
+_CALIBRATION_BATCHES = 32
+_PREPROCESSING = ("*token*", "*processor*", "vocab*", "merges.txt", "*.model", "*.jinja")
+
+
+def run(arguments: argparse.Namespace) -> tuple[Any, str]:
+    options, source = dict(arguments.option), find_folder(arguments.model, _PREPROCESSING)
+    if arguments.text is None and arguments.format == "qcompile":
+        model = load(source, **options)
+    else:
+        model = compile(load(source, weight_dtype="float"), **options)
+    if arguments.text is not None:
+        length = min(getattr(model.config, "max_position_embeddings", 512), 512)
+        batches = samples.sample_tokens(model, _CALIBRATION_BATCHES, length, arguments.text)
+        calibrate(model, batches.split(1), **options)
+    save(model, arguments.out, arguments.format)
+    out = arguments.out.expanduser()
+    if not out.samefile(source):
+        for path in {path for pattern in _PREPROCESSING for path in source.glob(pattern)}:
+            if path.is_file() and path.suffix != ".safetensors":
+                shutil.copyfile(path, out / path.name)
+    size = sum(path.stat().st_size for path in out.glob("*.safetensors"))
+    return {"folder": str(out), "bytes": size}, f"wrote {format_bytes(size)} to {out}"

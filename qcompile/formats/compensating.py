@@ -1,0 +1,82 @@
+"""Rounding that makes up for each column's error in the columns still to come.
+
+This is GPTQ (Frantar et al., 2022). The target is the float model's output, not that of the float
+layer on its already disturbed input, so a layer also makes up for the layers before it.
+"""
+
+import torch
+from torch import Tensor
+
+from .format import Format, Quantized
+from .rotation import rotate
+from .rounding import in_groups, integer_codes, integer_grid, to_code_basis
+
+# The share of the mean variance that is added to each channel's, to trust no sample too far.
+_DAMPING = 0.03
+_COLUMNS_AT_ONCE = 64
+
+
+class Moments:
+    """Second moments of a layer's input in the quantized model, with itself and with float's."""
+
+    def __init__(self) -> None:
+        self.own: Tensor | float = 0.0
+        self.mixed: Tensor | float = 0.0
+
+    def add(self, disturbed: Tensor, exact: Tensor) -> None:
+        disturbed, exact = (x.reshape(-1, x.shape[-1]).float() for x in (disturbed, exact))
+        self.own = disturbed.T @ disturbed + self.own
+        self.mixed = exact.T @ disturbed + self.mixed
+
+
+def _rotate_both(moments: Tensor | float) -> Tensor:
+    assert isinstance(moments, Tensor)
+    return rotate(rotate(moments).T).T.double()
+
+
+def _best_grid(groups: Tensor, format: Format) -> tuple[Tensor, Tensor]:
+    """Clipping a group's extremes a little makes the step finer for all its other values."""
+    low, high = groups.amin(-1, keepdim=True), groups.amax(-1, keepdim=True)
+    grids = [integer_grid(low * share, high * share, format) for share in (1, 0.96, 0.92, 0.88)]
+    errors = [
+        ((integer_codes(groups, scales, zeros, format) - zeros) * scales - groups).square().sum(-1)
+        for scales, zeros in grids
+    ]
+    best = torch.stack(errors, -1).argmin(-1, keepdim=True)
+    scales, zeros = (torch.cat(part, -1).gather(-1, best) for part in zip(*grids, strict=True))
+    return scales.squeeze(-1), zeros.squeeze(-1)
+
+
+def round_compensating(weight: Tensor, moments: Moments, format: Format) -> Quantized:
+    """For a rotated format with zero points."""
+    own, mixed = _rotate_both(moments.own), _rotate_both(moments.mixed)
+    damping = _DAMPING * own.diagonal().mean().clamp_min(1e-30)
+    for matrix in (own, mixed):
+        matrix.diagonal().add_(damping)
+    # The channels that matter most go first, while many others can still make up for them.
+    order = own.diagonal().argsort(descending=True)
+    inverse = torch.cholesky_inverse(torch.linalg.cholesky(own))
+    values = to_code_basis(weight, format) @ (mixed @ inverse).float()
+    spread = torch.linalg.cholesky(inverse[order][:, order], upper=True)
+    spread = (spread / spread.diagonal()[:, None]).float()
+
+    width = format.group_width(weight.shape[1])
+    scales, zeros = _best_grid(in_groups(values, width), format)
+    columns, groups = values.T[order], (order // width).tolist()
+    grids = list(zip(scales.T.contiguous(), zeros.T.contiguous(), strict=True))
+    codes = torch.empty_like(columns)
+    for first in range(0, len(columns), _COLUMNS_AT_ONCE):
+        end = min(first + _COLUMNS_AT_ONCE, len(columns))
+        for i in range(first, end):
+            scale, zero = grids[groups[i]]
+            codes[i] = integer_codes(columns[i], scale, zero, format)
+            columns[i] -= (codes[i] - zero) * scale
+            columns[i + 1 : end].addr_(spread[i, i + 1 : end], columns[i], alpha=-1)
+        columns[end:].addmm_(spread[first:end, end:].T, columns[first:end], alpha=-1)
+    return Quantized(
+        format,
+        weight.shape[1],
+        codes[order.argsort()].T.to(torch.uint8).contiguous(),
+        scales.to(format.scale_dtype),
+        zeros.to(torch.uint8),
+    )
