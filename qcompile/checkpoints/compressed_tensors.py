@@ -44,7 +44,7 @@ class CompressedTensors(Reader):
             for group in groups:
                 if any(map(matches, group.get("targets", ()))):
                     return dict(group["weights"])
-        self.refuse(f"no entry of config_groups has {layer} among its targets")
+        return self.refuse(f"no entry of config_groups has {layer} among its targets")
 
     def read(self, layer: str, outputs: int, inputs: int) -> Quantized:
         scheme = self._scheme(layer)

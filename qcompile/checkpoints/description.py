@@ -44,7 +44,8 @@ def describe(tensors: Tensors) -> Description:
 
     if (model_type := entries.get("model_type")) not in transformers.CONFIG_MAPPING:
         raise CheckpointError(
-            f"{source}: transformers has no model_type {model_type!r}, and no checkpoint's own code is run"
+            f"{source}: transformers has no model_type {model_type!r}, "
+            "and no checkpoint's own code is run"
         )
     config = transformers.CONFIG_MAPPING[model_type].from_dict(entries)
     model_class = getattr(transformers, (config.architectures or [""])[0], None)

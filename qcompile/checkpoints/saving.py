@@ -31,8 +31,8 @@ def save(model: Any, folder: str | Path, format: str = "qcompile") -> None:
     module, folder = unwrap(model), Path(folder).expanduser()
     if not isinstance(module, PreTrainedModel) or hasattr(module, "peft_config"):
         raise TypeError(
-            f"qcompile.save takes a transformers model without adapters, got {type(module).__name__}; "
-            "merge adapters first, and use qcompile.export for other models"
+            "qcompile.save takes a transformers model without adapters, got "
+            f"{type(module).__name__}; merge adapters first, or use qcompile.export"
         )
     try:
         is_own = _FORMAT(format) == "qcompile"
