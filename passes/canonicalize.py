@@ -9,12 +9,20 @@ from .decompose import decompose
 from .effects import Effects
 from .linears import find_linears
 from .patterns import apply_rules
+from .shards import localize_linears
 from .simplify import simplify
+
+
+def canonicalize_linears(graph: Graph) -> None:
+    """For a graph that needs gradients, where all else must stay as autograd knows it."""
+    decompose(graph)
+    find_linears(graph, Effects(graph))
 
 
 def canonicalize(graph: Graph) -> None:
     """Rewrites in place. A site that must stay as written gets its reason in `meta["left"]`."""
     decompose(graph)
+    localize_linears(graph)
     simplify(graph)
     effects = Effects(graph)
     find_activations(graph, effects)

@@ -37,11 +37,14 @@ def _project(inputs: list[Traced], weight: Traced, bias: Traced) -> list[Traced]
     return [F.linear(x, weights[i], biases[i]) for i, x in enumerate(inputs)]
 
 
-def _attend(projected: list[Traced], heads: int, width: int, mask: Traced) -> tuple[Traced, Traced]:
+def _attend(
+    projected: list[Traced], heads: int, width: int, mask: Traced, dropout: float = 0.0
+) -> tuple[Traced, Traced]:
     """Spelled out, because the modules' fused paths give NaN for a query with no key."""
     q, k, v = (x.unflatten(-1, (heads, -1)).transpose(1, 2) for x in projected)
     scores = q @ k.transpose(2, 3) * (width // heads) ** -0.5
     weights = (scores if mask is None else scores + mask).softmax(-1)
+    weights = F.dropout(weights, dropout) if dropout else weights
     return (weights @ v).transpose(1, 2).flatten(2), weights
 
 
@@ -98,7 +101,10 @@ def _functional_attention(*args: Any, **kwargs: Any) -> tuple[Traced, Traced] | 
     given = bound.arguments
     query, heads, width = given["query"], given["num_heads"], given["embed_dim_to_check"]
     unusual = any(given[name] is not None for name in ("bias_k", "static_k", "static_v"))
-    if unusual or given["add_zero_attn"] or (given["training"] and given["dropout_p"] != 0):
+    if unusual or given["add_zero_attn"]:
+        return None
+    dropout = given["dropout_p"] if given["training"] else 0.0
+    if not isinstance(dropout, int | float):
         return None
 
     batched = _rank(query) == 3
@@ -117,12 +123,12 @@ def _functional_attention(*args: Any, **kwargs: Any) -> tuple[Traced, Traced] | 
 
     weights = None
     if given["need_weights"]:
-        y, weights = _attend(projected, heads, width, mask)
+        y, weights = _attend(projected, heads, width, mask, dropout)
         weights = weights.mean(1) if given["average_attn_weights"] else weights
     else:
         causal = given["is_causal"] and padding is None
         q, k, v = (x.unflatten(-1, (heads, -1)).transpose(1, 2) for x in projected)
-        y = F.scaled_dot_product_attention(q, k, v, None if causal else mask, is_causal=causal)
+        y = F.scaled_dot_product_attention(q, k, v, None if causal else mask, dropout, causal)
         y = y.transpose(1, 2).flatten(2)
     y = F.linear(y, given["out_proj_weight"], given["out_proj_bias"])
     if batched:

@@ -145,7 +145,7 @@ def _make_linear(
         node.meta["left"] = "linear", parameter, "the graph itself changes the weight"
         return
     if transposed:
-        weight = emit(_after_inputs(weight), "t", weight)
+        weight = emit(node, "t", weight)
     if bias is None or _is_bias(bias, out_features):
         substitute(node, nodes.linear, x, nodes.Product(weight, bias, dtype(node)))
     else:

@@ -1,8 +1,6 @@
 """The canonical nodes. Each is a plain function that computes its meaning in float."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -14,6 +12,7 @@ from .sites import Norm as Norm
 from .sites import Pages as Pages
 from .sites import Product as Product
 from .sites import Scores as Scores
+from .sites import Stored as Stored
 
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "relu": F.relu,
@@ -22,19 +21,6 @@ ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "silu": F.silu,
     "quick_gelu": lambda x: x * torch.sigmoid(1.702 * x),
 }
-
-
-@dataclass(frozen=True)
-class Stored:
-    """The `multiply` of a weight that the model holds as packed bytes."""
-
-    format: str
-    out_features: int
-    in_features: int
-    activation_scheme: str
-
-    def __call__(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Any:
-        return torch.ops.qcompile.quantized_linear(x, weight, bias, *vars(self).values())
 
 
 def activation(x: Tensor, name: str) -> Tensor:

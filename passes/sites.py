@@ -66,6 +66,18 @@ class Product(NamedTuple):
     multiply: Value = None
 
 
+class Stored(NamedTuple):
+    """The `multiply` of a weight that is held as packed bytes."""
+
+    format: str
+    out_features: int
+    in_features: int
+    activation_scheme: str
+
+    def __call__(self, x: Value, weight: Value, bias: Value) -> Value:
+        return torch.ops.qcompile.quantized_linear(x, weight, bias, *self)
+
+
 class Branch(NamedTuple):
     """`activation(product) * gate + residual`."""
 

@@ -4,6 +4,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from . import operators as operators
+from . import outputs as outputs
 
 if TYPE_CHECKING:
     from .auditing import audit as audit
@@ -13,6 +14,7 @@ if TYPE_CHECKING:
     from .config import Config as Config
     from .constants.store import refresh as refresh
     from .explaining import explain as explain
+    from .exporting import export as export
     from .in_place import compile as compile
     from .in_place import uncompile as uncompile
     from .kernels.interface import Kernel as Kernel
@@ -31,6 +33,7 @@ _MODULES = {
     "calibrate": "calibrating",
     "compile": "in_place",
     "explain": "explaining",
+    "export": "exporting",
     "load": "checkpoints.loading",
     "refresh": "constants.store",
     "register_kernel": "kernels.registry",

@@ -7,29 +7,50 @@ import weakref
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 from torch.fx import GraphModule
 
 from .binder import Binder
-from .capture import as_written, capture, needs_gradients, why_not_rewritable
+from .capture import Captured, as_written, capture, needs_gradients, plain, why_not_rewritable
 from .config import Config
-from .passes.canonicalize import canonicalize
+from .passes.canonicalize import canonicalize, canonicalize_linears
 from .planning import Planner
 from .records import Record
 from .torch_internals import reset_with_dynamo, running_module
 
+FindModel = Callable[[], nn.Module | None]
+"""Gives the module that names are relative to, if there is one."""
+
 
 def compile_graph(
-    module: GraphModule, inputs: list[Any], config: Config, model: Callable[[], nn.Module | None]
+    module: GraphModule, inputs: list[Any], config: Config, model: FindModel
 ) -> Callable[..., Any]:
-    """`model` gives the module that names are relative to, if there is one."""
-    captured = capture(module, inputs)
-    original = as_written(module)
-    if (reason := why_not_rewritable(captured.graph)) is None:
+    captured, original = capture(module, inputs), as_written(module)
+    reason = why_not_rewritable(captured.graph)
+    as_trained = original
+    if reason is None and _quantizes_training(config, inputs):
+        train = functools.partial(_for_training, config, model)
+        as_trained = train(capture(module, inputs, train))
+    if needs_gradients(captured.graph):
+        if as_trained is not original:
+            return as_trained
+        reason = "the call needs gradients; torch.no_grad() turns the speed on"
+        if not getattr(model(), "training", True):
+            _warn_of_gradients()
+    if reason is None:
         canonicalize(captured.graph)
-    elif needs_gradients(captured.graph) and not getattr(model(), "training", True):
-        _warn_of_gradients()
-    return Binder(Planner(captured, config, reason), original, model)
+    return Binder(Planner(captured, config, reason), original, model, as_trained)
+
+
+def _quantizes_training(config: Config, inputs: list[Any]) -> bool:
+    devices = {x.device.type for x in inputs if isinstance(x, Tensor)}
+    return any(config.for_device(device).quantize_training for device in devices)
+
+
+def _for_training(config: Config, model: FindModel, captured: Captured) -> Binder:
+    original = plain(captured)
+    canonicalize_linears(captured.graph)
+    return Binder(Planner(captured, config, None), original, model, None)
 
 
 @functools.cache

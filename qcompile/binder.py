@@ -3,7 +3,6 @@
 import functools
 import logging
 import operator
-import warnings
 import weakref
 from collections.abc import Callable, Mapping, Sequence
 from contextvars import ContextVar
@@ -11,15 +10,19 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from . import naming
-from .constants.calibrated import Calibration
+from .constants.calibrated import Calibration, calibrations
 from .constants.store import fold
 from .constants.watch import LOCK, Watch
 from .explaining import explain
-from .parsing import nearest
 from .planning import Plan, Planner
 from .records import Record, clock
-from .torch_internals import address, dotted, is_marked, needs_eager_numerics
+from .torch_internals import (
+    address,
+    has_forward_gradients,
+    is_marked,
+    local_shard,
+    will_be_recomputed,
+)
 
 auditing: ContextVar[bool] = ContextVar("auditing", default=False)
 _log = logging.getLogger("qcompile")
@@ -72,7 +75,11 @@ class Binder:
         planner: Planner,
         as_written: Callable[..., Any],
         model: Callable[[], nn.Module | None],
+        as_trained: Callable[..., Any] | None,
     ) -> None:
+        """`as_trained` runs the calls that must agree with a call that has gradients."""
+        self._as_trained = as_trained
+        self._sharded = planner.captured.sharded
         self._planner = planner
         self._as_written = as_written
         self._model = model
@@ -81,9 +88,13 @@ class Binder:
         self._bindings: dict[tuple[int, ...], _Binding] = {}
 
     def __call__(self, *args: Any) -> Any:
-        if needs_eager_numerics():
+        if has_forward_gradients():
             return self._as_written(*args)
+        if self._as_trained is not None and will_be_recomputed():
+            return self._as_trained(*args)
         inputs = args + self._attributes
+        if self._sharded:
+            inputs += tuple(local_shard(inputs[position]) for position in self._sharded)
         weights = self._pick_weights(inputs)
         binding = self._bindings.get(tuple(map(address, weights)))
         epoch, constants = (-1, []) if binding is None else binding.current
@@ -108,8 +119,8 @@ class Binder:
             if binding is not None:
                 return binding, binding.update(weights)
             model = self._model()
-            record = Record(self._planner, self._plan(weights, model), weights, model)
-            binding = _Binding(record, _calibrations(weights, model))
+            record = Record(self._planner, self._planner.plan(weights, model), weights, model)
+            binding = _Binding(record, calibrations(weights, model))
             constants = binding.update(weights)
             # Only now, because watching a mapped weight moves it.
             self._keep(binding, weights)
@@ -129,35 +140,6 @@ class Binder:
         drop = functools.partial(_drop, weakref.ref(self), key)
         binding.references = [weakref.ref(storage, drop) for storage in storages]
         self._bindings[key] = binding
-
-    def _plan(self, weights: Sequence[Tensor], model: nn.Module | None) -> Plan:
-        planner = self._planner
-        names = {} if model is None else naming.tensor_names(model)
-        skipped, outputs = set(), set()
-        for index, place in enumerate(planner.places):
-            if place.weight is not None:
-                aliases = names.get(id(weights[place.weight])) or [
-                    dotted(planner.paths[place.weight])
-                ]
-                if naming.is_skipped(
-                    place.kind, aliases, planner.config.for_device(place.device.type).skip
-                ):
-                    skipped.add(index)
-                if naming.is_output_layer(model, weights[place.weight], aliases):
-                    outputs.add(index)
-        if model is not None and weights:
-            for glob in naming.unmatched(
-                model, planner.config.for_device(weights[0].device.type).skip
-            ):
-                hint = nearest(glob, dict(model.named_modules()))
-                warnings.warn(f'skip="{glob}" matches no module{hint}', stacklevel=1)
-        return planner.plan(frozenset(skipped), frozenset(outputs))
-
-
-def _calibrations(weights: Sequence[Tensor], model: nn.Module | None) -> dict[int, Calibration]:
-    modules = () if model is None else model.modules()
-    found = {id(m.weight): known for m in modules if (known := Calibration.of(m)) is not None}
-    return {position: found[id(w)] for position, w in enumerate(weights) if id(w) in found}
 
 
 def _drop(binder: "weakref.ref[Binder]", key: tuple[int, ...], _: object) -> None:

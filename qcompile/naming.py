@@ -1,6 +1,7 @@
 """Module paths for weights, found by identity, and the `skip` globs that match them."""
 
 import re
+import warnings
 from collections import defaultdict
 from collections.abc import Iterable
 from fnmatch import fnmatchcase
@@ -8,6 +9,7 @@ from fnmatch import fnmatchcase
 from torch import Tensor, nn
 
 from .constants.store import model_tensors
+from .parsing import nearest
 
 _LOOKUP_TABLES = (nn.Embedding, nn.EmbeddingBag)
 
@@ -69,3 +71,9 @@ def is_weight_matrix(model: nn.Module, name: str, tensor: Tensor) -> bool:
     ):
         return False
     return tensor.dim() == 2 or (tensor.dim() == 3 and min(tensor.shape) > 1)
+
+
+def warn_of_unmatched(model: nn.Module, globs: Iterable[str]) -> None:
+    for glob in unmatched(model, globs):
+        hint = nearest(glob, dict(model.named_modules()))
+        warnings.warn(f'skip="{glob}" matches no module{hint}', stacklevel=1)

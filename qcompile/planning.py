@@ -1,12 +1,14 @@
 """From a canonical graph to a function: select each site's kernel, fuse, and lower."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
+from torch import Tensor, nn
 from torch.fx import Node
 
+from . import naming
 from .capture import Captured
 from .config import Config
 from .kernels.interface import Kernel
@@ -22,6 +24,8 @@ from .passes.fuse import fuse
 from .passes.linears import WeightView, linear_site, parameter_of, product_of, weight_view
 from .passes.sites import LinearSite, Site
 from .passes.values import example
+from .torch_internals import dotted
+from .training import straight_through
 
 
 @dataclass(frozen=True)
@@ -69,13 +73,15 @@ class Planner:
                 if node.meta["weight"] and example(node).dim() > 1:
                     self._index(node)
 
-    def plan(self, skipped: frozenset[int], outputs: frozenset[int] = frozenset()) -> Plan:
+    def plan(self, weights: Sequence[Tensor], model: nn.Module | None) -> Plan:
         """Instances that share this graph may differ in its skipped and output layers."""
-        if (skipped, outputs) not in self._plans:
-            self._plans[skipped, outputs] = self._lower(
-                [self._route(i, i in skipped, i in outputs) for i in range(len(self.places))]
-            )
-        return self._plans[skipped, outputs]
+        roles = self._roles(weights, model)
+        if roles not in self._plans:
+            self._plans[roles] = self._lower(self._routes(*roles))
+        return self._plans[roles]
+
+    def routes(self, weights: Sequence[Tensor], model: nn.Module | None) -> list[Route]:
+        return self._routes(*self._roles(weights, model))
 
     def plan_comparison(self, plan: Plan, compare: Compare) -> Plan:
         """Runs in float, and gives `compare` each kernel's result on the same input."""
@@ -114,6 +120,30 @@ class Planner:
             )
         return None
 
+    def _roles(
+        self, weights: Sequence[Tensor], model: nn.Module | None
+    ) -> tuple[frozenset[int], frozenset[int]]:
+        """The places that `skip` matches, and those that are the model's output layer."""
+        names = {} if model is None else naming.tensor_names(model)
+        skipped, outputs = set(), set()
+        for index, place in enumerate(self.places):
+            if place.weight is not None:
+                weight, globs = (
+                    weights[place.weight],
+                    self.config.for_device(place.device.type).skip,
+                )
+                aliases = names.get(id(weight)) or [dotted(self.paths[place.weight])]
+                if naming.is_skipped(place.kind, aliases, globs):
+                    skipped.add(index)
+                if naming.is_output_layer(model, weight, aliases):
+                    outputs.add(index)
+        if model is not None and weights:
+            naming.warn_of_unmatched(model, self.config.for_device(weights[0].device.type).skip)
+        return frozenset(skipped), frozenset(outputs)
+
+    def _routes(self, skipped: frozenset[int], outputs: frozenset[int]) -> list[Route]:
+        return [self._route(i, i in skipped, i in outputs) for i in range(len(self.places))]
+
     def _route(self, index: int, is_skipped: bool, is_output_layer: bool) -> Route:
         place = self.places[index]
         if place.site is None or is_skipped:
@@ -139,9 +169,16 @@ class Planner:
         with graph.inserting_before(next(node for node in graph.nodes if node.op != "placeholder")):
             for i, kernel in chosen.items():
                 if i in folds or isinstance(kernel, PackedKernel):
-                    product = product_of(sites[i])._replace(multiply=kernel.__call__)
-                    if i in folds:
-                        product = product._replace(weight=graph.placeholder(f"constant_{i}"))
-                    sites[i].update_arg(1, product)
-        kernels |= fuse(graph, kernels)
+                    constant = graph.placeholder(f"constant_{i}") if i in folds else None
+                    self._use_kernel(sites[i], kernel, constant)
+        kernels = {} if self.captured.for_training else kernels | fuse(graph, kernels)
         return Plan(routes, folds, lower(self.captured.root, graph, kernels))
+
+    def _use_kernel(self, site: Node, kernel: Kernel, constant: Node | None) -> None:
+        """Without a constant, the kernel reads the packed weight that the model holds."""
+        weight, bias, dtype, _ = product_of(site)
+        if not self.captured.for_training:
+            site.update_arg(1, nodes.Product(constant or weight, bias, dtype, kernel.__call__))
+        elif constant is not None:
+            site.target = straight_through(kernel, dtype)
+            site.args = site.args[0], weight, bias, constant

@@ -7,7 +7,7 @@ from typing import ClassVar
 
 from torch import Tensor, nn
 
-from .constants.store import Folded, discard
+from .constants.store import Folded, discard, model_tensors
 from .planning import Plan, Planner
 
 clock = itertools.count()
@@ -48,7 +48,7 @@ class Record:
     @staticmethod
     def of(model: nn.Module) -> list["Record"]:
         """Those of a model's latest config, oldest call first."""
-        own = {id(tensor) for tensor in itertools.chain(model.parameters(), model.buffers())}
+        own = {id(tensor) for _, tensor in model_tensors(model)}
         found = [
             record
             for record in list(Record._all)

@@ -50,14 +50,28 @@ def unmark(storage: UntypedStorage) -> None:
     storage.data_ptr()
 
 
-def needs_eager_numerics() -> bool:
-    """Whether forward-mode AD is on, or this is the first pass of reentrant checkpointing.
+def has_forward_gradients() -> bool:
+    return bool(torch.autograd.forward_ad._current_level >= 0)
+
+
+def will_be_recomputed() -> bool:
+    """Whether this is the first pass of reentrant checkpointing.
 
     That pass runs without gradients, inside an `autograd.Function`, which turns forward mode off.
     """
-    if torch._C._is_fwd_grad_enabled():
-        return bool(torch.autograd.forward_ad._current_level >= 0)
-    return not torch.is_inference_mode_enabled()
+    return not torch._C._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled()
+
+
+def local_shard(tensor: Tensor) -> Tensor:
+    """This rank's part of a DTensor. Unlike `to_local`, it is the same object each time."""
+    return getattr(tensor, "_local_tensor", tensor)
+
+
+def sizes_of_one_stay_open() -> Any:
+    """Tracing would otherwise take an example's size of 1 to be fixed."""
+    import torch.fx.experimental._config as shape_config
+
+    return shape_config.patch(backed_size_oblivious=True)  # type: ignore[attr-defined]
 
 
 def input_path(node: Node) -> str:

@@ -75,15 +75,28 @@ def as_written(model, *args, **kwargs):
         return model(*args, **kwargs)
 
 
-def run_python(code, *arguments, **environment):
-    """Runs code in a new process, and returns what it printed."""
+def run_process(*arguments, **environment):
+    """Runs Python with these arguments, and returns what it printed."""
     result = subprocess.run(
-        [sys.executable, "-c", textwrap.dedent(code), *map(str, arguments)],
+        [sys.executable, *map(str, arguments)],
         env=os.environ | environment,
         cwd=Path(__file__).parent,
         capture_output=True,
         text=True,
-        timeout=300,
+        timeout=600,
     )
     assert result.returncode == 0, result.stderr
     return result.stdout.strip()
+
+
+def run_python(code, *arguments, **environment):
+    return run_process("-c", textwrap.dedent(code), *arguments, **environment)
+
+
+def run_ranks(script, *arguments):
+    """Two processes under torchrun, on loopback."""
+    torchrun = "-m torch.distributed.run --nproc-per-node 2 --local-addr 127.0.0.1"
+    meeting = "--rdzv-backend c10d --rdzv-endpoint 127.0.0.1:0"
+    return run_process(
+        *torchrun.split(), *meeting.split(), script, *arguments, GLOO_SOCKET_IFNAME="lo"
+    )

@@ -64,7 +64,9 @@ def test_kernels_match_the_reference_on_random_shapes(provider, scheme, format):
         kernel, constant = kernel_and_constant(provider, weight, scheme)
         result, expected = kernel(x, constant, bias), product.linear(x, weight, bias, scheme)
         limit = max(tolerance(format, scheme), torch.finfo(dtype).eps)
-        assert error(result, expected) < limit, (tokens, outputs, inputs, dtype)
+        # A single sum may cancel, so the scale is that of the operands.
+        scale = x.double().norm() * outputs**0.5 + expected.norm()
+        assert (result - expected).norm() < limit * scale, (tokens, outputs, inputs, dtype)
 
 
 @each_scheme

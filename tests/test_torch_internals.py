@@ -29,12 +29,12 @@ def test_foreign_memory_can_be_marked_only_once_moved():
 
 
 def test_the_first_pass_of_reentrant_checkpointing_is_recognized():
-    seen = [internals.needs_eager_numerics()]
+    seen = [internals.will_be_recomputed()]
     with torch.inference_mode():
-        seen.append(internals.needs_eager_numerics())
+        seen.append(internals.will_be_recomputed())
 
     def body(x):
-        seen.append(internals.needs_eager_numerics())
+        seen.append(internals.will_be_recomputed())
         return 2 * x
 
     checkpoint(body, torch.ones(1, requires_grad=True), use_reentrant=True)

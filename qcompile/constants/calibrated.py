@@ -1,8 +1,8 @@
 """Bits that calibration picked, which stand in for rounding while the weight is unchanged."""
 
 import warnings
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -49,7 +49,7 @@ class Calibration:
             warnings.warn(STALE, stacklevel=1)
         return not self.is_stale
 
-    def constant(self, parameter: Tensor, view: WeightView, kernel: Kernel) -> Any:
+    def packed_for(self, parameter: Tensor, view: WeightView, kernel: Kernel) -> Tensor | None:
         """None unless the kernel wants this format, for the layer or for a run of its rows."""
         format, out_features, in_features = self.layout
         if not isinstance(kernel, QuantizedKernel) or kernel.layout.format != format:
@@ -61,4 +61,11 @@ class Calibration:
         if view.shape[0] != out_features:
             rows = torch.arange(first, first + view.shape[0], device=packed.device)
             packed = packing.pack(packing.unpack(packed, self.layout, rows))
-        return kernel.adopt(packed)
+        return packed
+
+
+def calibrations(weights: Sequence[Tensor], model: nn.Module | None) -> dict[int, Calibration]:
+    """By a weight's position."""
+    modules = () if model is None else model.modules()
+    found = {id(m.weight): known for m in modules if (known := Calibration.of(m)) is not None}
+    return {position: found[id(w)] for position, w in enumerate(weights) if id(w) in found}

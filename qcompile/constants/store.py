@@ -11,8 +11,9 @@ from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from ..kernels.interface import Kernel
+from ..kernels.quantized import QuantizedKernel
 from ..passes.linears import WeightView
-from ..torch_internals import unwrap
+from ..torch_internals import local_shard, unwrap
 from . import disk
 from .calibrated import Calibration
 from .watch import LOCK, Watch, content_hash
@@ -48,10 +49,12 @@ class Folded:
         # Saving a model clears the mark too, and most updates leave some weights alone.
         if (content := content_hash(weight)) != self.content:
             self.release()
-            calibrated = self.calibration and self.calibration.constant(
-                parameter, self.view, self.kernel
-            )
-            self.constant = self._fold(weight, content) if calibrated is None else calibrated
+            kernel, known = self.kernel, self.calibration
+            packed = None if known is None else known.packed_for(parameter, self.view, kernel)
+            if packed is not None and isinstance(kernel, QuantizedKernel):
+                self.constant = kernel.adopt(packed)
+            else:
+                self.constant = self._fold(weight, content)
             self.content = content
         self.generation = watch.generation
 
@@ -105,7 +108,8 @@ def model_tensors(model: Any) -> Iterator[tuple[str, Tensor]]:
             f"expected a torch.nn.Module or its compiled wrapper, got {type(model).__name__}"
         )
     for named in (model.named_parameters, model.named_buffers):
-        for name, tensor in named(remove_duplicate=False):
+        for name, whole in named(remove_duplicate=False):
+            tensor = local_shard(whole)
             if (
                 type(tensor.data) is Tensor
                 and tensor.layout is torch.strided

@@ -73,7 +73,7 @@ def _append(*arguments: Any) -> None:
     _check_append(*arguments)
     pages, _, table, lengths, _, key, _ = arguments
     if isinstance(kernel := _kernel(pages, key.dtype), NativeKernel):
-        single.append(kernel, *arguments)
+        single.run(single.Call.append, kernel, *arguments)
     else:
         _check_table(pages, table, lengths, key.shape[2])
         reference.append(*arguments)

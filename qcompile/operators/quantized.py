@@ -1,5 +1,6 @@
 """The operators of a model that holds packed weights. They work with or without compilation."""
 
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -14,6 +15,8 @@ from .library import LIBRARY, expect, kernel_for, operator
 
 
 def check_weight(weight: Tensor, format: str, out_features: int, in_features: int) -> Layout:
+    if min(out_features, in_features) < 1:
+        raise ValueError(f"a weight must have channels, got {out_features} x {in_features}")
     layout = Layout(parse_format(format), int(out_features), int(in_features))
     packing.check_packed(weight, layout)
     return layout
@@ -89,15 +92,25 @@ def _remember(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
     ctx.layout = inputs[3:6]
 
 
+def linear_gradients(
+    gradient: Tensor, x: Any, weight: Callable[[], Tensor], wanted: Sequence[bool]
+) -> tuple[Tensor | None, Tensor | None, Tensor | None]:
+    """Those of the input, the weight and the bias, straight through any rounding."""
+    rows = gradient.reshape(-1, gradient.shape[-1])
+    return (
+        gradient @ weight().to(gradient.dtype) if wanted[0] else None,
+        rows.T @ x.reshape(-1, x.shape[-1]).to(gradient.dtype) if wanted[1] else None,
+        rows.sum(0) if wanted[2] else None,
+    )
+
+
 def _backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-    """Straight through the input's rounding. The float weight lives only for this product."""
-    to_input = to_bias = None
-    if ctx.needs_input_grad[0]:
-        weight = torch.ops.qcompile.dequantize(*ctx.saved_tensors, None, *ctx.layout)
-        to_input = gradient @ weight.to(gradient.dtype)
-    if ctx.needs_input_grad[2]:
-        to_bias = gradient.reshape(-1, gradient.shape[-1]).sum(0)
-    return to_input, None, to_bias, None, None, None, None
+    """The float weight lives only for its product."""
+
+    def weight() -> Any:
+        return torch.ops.qcompile.dequantize(*ctx.saved_tensors, None, *ctx.layout)
+
+    return *linear_gradients(gradient, None, weight, ctx.needs_input_grad), None, None, None, None
 
 
 torch.library.register_autograd(

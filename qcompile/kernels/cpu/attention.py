@@ -27,4 +27,4 @@ class NativeAttention(NativeKernel):
     def attend(
         self, query: Heads, keys: tuple[Heads, Heads] | Pages, scores: Scores, dtype: torch.dtype
     ) -> Tensor:
-        return single.attention(self, query, keys, scores, dtype)
+        return single.run(single.Call.attention, self, query, keys, scores, dtype)[0]

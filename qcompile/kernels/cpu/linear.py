@@ -38,4 +38,5 @@ class NativeLinear(PackedKernel, NativeKernel):
 
     def __call__(self, x: Tensor, constant: Tensor, bias: Tensor | None) -> Tensor:
         branch = Branch(Product(constant, bias, x.dtype), x.dtype)
-        return single.fused_linear(self, x, None, [branch], [self.layout.out_features])[0]
+        widths = [self.layout.out_features]
+        return single.run(single.Call.fused_linear, self, x, None, [branch], widths)[0]

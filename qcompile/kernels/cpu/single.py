@@ -4,7 +4,7 @@ A call's tensors are swapped for slots, which leaves a key to the program that s
 """
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -15,46 +15,15 @@ from .native import NativeKernel, element_type
 from .program import Program
 from .steps import StepWriter
 
+Planned = Callable[[Sequence[Tensor]], list[Tensor]]
+"""Runs a step on a call's tensors, or on any others of the same shapes and dtypes."""
+
 
 class _Slot(NamedTuple):
     position: int
     dtype: torch.dtype
     shape: tuple[int, ...]
     """Only the sizes that a program is written for."""
-
-
-class _Call:
-    def __init__(self) -> None:
-        self.tensors: list[Tensor] = []
-
-    def slot(self, tensor: Tensor, *shape: int) -> _Slot:
-        self.tensors.append(tensor)
-        return _Slot(len(self.tensors) - 1, tensor.dtype, shape)
-
-    def opaque(self, tensor: Tensor | None) -> _Slot | None:
-        return None if tensor is None else self.slot(tensor)
-
-    def rows(self, tensor: Tensor | None) -> _Slot | None:
-        return None if tensor is None else self.slot(tensor, tensor.shape[-1])
-
-    def head_rows(self, tensor: Tensor) -> _Slot:
-        return self.slot(tensor, 0, tensor.shape[1], 0, tensor.shape[3])
-
-    def heads(self, heads: Heads) -> Heads:
-        return Heads(self.head_rows(heads.tensor), self.rows(heads.cos), self.rows(heads.sin))
-
-    def product(self, product: Product) -> Product:
-        return Product(self.slot(product.weight), self.rows(product.bias), product.dtype)
-
-    def cache(self, pages: Tensor, *rest: Tensor | None) -> tuple[_Slot | None, ...]:
-        return self.slot(pages, 0, *pages.shape[1:]), *map(self.opaque, rest)
-
-    def run(
-        self, writer: "_Writer", tokens: Sequence[int], shapes: Sequence[Any], length: int = 0
-    ) -> list[Tensor]:
-        inputs = [self.tensors[slot.position] for slot in writer.operands.inputs]
-        integers = [length] * len(writer.operands.integers)
-        return writer.program.run(tokens[0], tokens[1], shapes, inputs, integers)
 
 
 class _Writer(StepWriter):
@@ -70,27 +39,102 @@ class _Writer(StepWriter):
         dtype = self.operands.output_dtypes[place]
         return self.native.Rows(place, False, element_type(dtype), width)
 
+    def packed(self, value: _Slot) -> int:
+        return self.operands.contiguous(value)
+
     def finish(self, kernel: NativeKernel, step: Any) -> "_Writer":
         self.program = Program(kernel.target, [step], 0, self.operands)
         return self
 
+    def planned(
+        self, tokens: Sequence[int], shapes: Sequence[Any], length: int = 0,
+        masks: Sequence[_Slot] = (),
+    ) -> Planned:  # fmt: skip
+        slots, integers = self.operands.inputs, [length] * len(self.operands.integers)
 
-def fused_linear(
-    kernel: Any, x: Tensor, norm: Norm | None, branches: Sequence[Branch], widths: Sequence[int]
-) -> list[Tensor]:
-    """As `passes.nodes.fused_linear`, with packed weights. `widths` are those of the results."""
-    call = _Call()
-    if norm is not None:
-        norm = norm._replace(weight=call.rows(norm.weight), bias=call.rows(norm.bias))
-    slots = tuple(
-        Branch(
-            call.product(product), dtype, activation, gate and call.product(gate), call.rows(add)
+        def run(tensors: Sequence[Tensor]) -> list[Tensor]:
+            inputs = [tensors[slot.position] for slot in slots]
+            # The kernel does not broadcast a mask along the keys.
+            for place in map(slots.index, masks):
+                inputs[place] = inputs[place].expand(*inputs[place].shape[:-1], length)
+            return self.program.run(tokens[0], tokens[1], shapes, inputs, integers)
+
+        return run
+
+
+class Call:
+    """Plans a step. `tensors` grows by those of its operands that it does not have yet."""
+
+    def __init__(self, tensors: Sequence[Tensor] = ()) -> None:
+        self.tensors = list(tensors)
+        self._positions = {id(tensor): position for position, tensor in enumerate(tensors)}
+
+    def fused_linear(
+        self, kernel: Any, x: Tensor, norm: Norm | None, branches: Sequence[Branch],
+        widths: Sequence[int],
+    ) -> Planned:  # fmt: skip
+        """As `passes.nodes.fused_linear`, with packed weights. `widths` are the results'."""
+        if norm is not None:
+            norm = norm._replace(weight=self._rows(norm.weight), bias=self._rows(norm.bias))
+        slots = tuple(
+            Branch(self._product(first), dtype, name, gate and self._product(gate), self._rows(add))
+            for first, dtype, name, gate, add in branches
         )
-        for product, dtype, activation, gate, add in branches
-    )
-    writer = _linear_writer(kernel, call.rows(x), norm, slots, tuple(widths))
-    leading = x.shape[:-1]
-    return call.run(writer, (leading.numel(), 1), [(*leading, width) for width in widths])
+        writer = _linear_writer(kernel, self._rows(x), norm, slots, tuple(widths))
+        leading = x.shape[:-1]
+        return writer.planned((leading.numel(), 1), [(*leading, width) for width in widths])
+
+    def attention(
+        self, kernel: NativeKernel, query: Heads, keys: Any, scores: Scores, dtype: torch.dtype
+    ) -> Planned:
+        """As `passes.nodes.attention`."""
+        batch, heads, tokens, _ = query.tensor.shape
+        if isinstance(keys, Pages):
+            length, size = keys.length, keys.pages.shape[-1]
+            keys = Pages._make([*self._cache(*keys[:4]), keys.layer, None, keys.dtype])
+        else:
+            length, size = keys[1].tensor.shape[2:]
+            keys = tuple(map(self._heads, keys))
+        scores = scores._replace(bias=self._strided(scores.bias), keep=self._strided(scores.keep))
+        writer = _attention_writer(kernel, self._heads(query), keys, scores, dtype, heads * size)
+        masks = [mask for mask in (scores.bias, scores.keep) if mask is not None]
+        return writer.planned((batch, tokens), [(batch, tokens, heads, size)], length, masks)
+
+    def append(self, kernel: NativeKernel, *arguments: Any) -> Planned:
+        """As `torch.ops.qcompile.cache_append`."""
+        *cache, layer, key, value = arguments
+        slots = *self._cache(*cache), layer, self._head_rows(key), self._head_rows(value)
+        return _append_writer(kernel, *slots).planned((key.shape[0], key.shape[2]), [])
+
+    def _slot(self, tensor: Tensor, *shape: int) -> _Slot:
+        if (position := self._positions.get(id(tensor))) is None:
+            position = len(self.tensors)
+            self.tensors.append(tensor)
+        return _Slot(position, tensor.dtype, shape)
+
+    def _strided(self, tensor: Tensor | None) -> _Slot | None:
+        return None if tensor is None else self._slot(tensor)
+
+    def _rows(self, tensor: Tensor | None) -> _Slot | None:
+        return None if tensor is None else self._slot(tensor, tensor.shape[-1])
+
+    def _head_rows(self, tensor: Tensor) -> _Slot:
+        return self._slot(tensor, 0, tensor.shape[1], 0, tensor.shape[3])
+
+    def _heads(self, heads: Heads) -> Heads:
+        return Heads(self._head_rows(heads.tensor), self._rows(heads.cos), self._rows(heads.sin))
+
+    def _product(self, product: Product) -> Product:
+        return Product(self._slot(product.weight), self._rows(product.bias), product.dtype)
+
+    def _cache(self, pages: Tensor, *rest: Tensor | None) -> tuple[_Slot | None, ...]:
+        return self._slot(pages, 0, *pages.shape[1:]), *map(self._strided, rest)
+
+
+def run(step: Callable[..., Planned], *arguments: Any) -> list[Tensor]:
+    """Plans a step with one of `Call`'s methods, and runs it once."""
+    call = Call()
+    return step(call, *arguments)(call.tensors)
 
 
 @functools.lru_cache(1024)
@@ -103,27 +147,6 @@ def _linear_writer(
     return writer.finish(kernel, writer.linear(kernel, x, norm, branches, results))
 
 
-def attention(
-    kernel: NativeKernel, query: Heads, keys: Any, scores: Scores, dtype: torch.dtype
-) -> Tensor:
-    """As `passes.nodes.attention`."""
-    call = _Call()
-    batch, heads, tokens, _ = query.tensor.shape
-    if isinstance(keys, Pages):
-        length, size = keys.length, keys.pages.shape[-1]
-        keys = Pages._make([*call.cache(*keys[:4]), keys.layer, None, keys.dtype])
-    else:
-        length, size = keys[1].tensor.shape[2:]
-        keys = tuple(map(call.heads, keys))
-    bias, keep = (
-        None if mask is None else call.slot(mask.expand(*mask.shape[:-1], length))
-        for mask in (scores.bias, scores.keep)
-    )
-    scores = scores._replace(bias=bias, keep=keep)
-    writer = _attention_writer(kernel, call.heads(query), keys, scores, dtype, heads * size)
-    return call.run(writer, (batch, tokens), [(batch, tokens, heads, size)], length)[0]
-
-
 @functools.lru_cache(1024)
 def _attention_writer(
     kernel: NativeKernel, query: Heads, keys: Any, scores: Scores, dtype: torch.dtype, width: int
@@ -131,14 +154,6 @@ def _attention_writer(
     writer = _Writer([dtype])
     step = writer.attention(kernel.format, query, keys, "length", scores, writer.output(0, width))
     return writer.finish(kernel, step)
-
-
-def append(kernel: NativeKernel, *arguments: Any) -> None:
-    """As `torch.ops.qcompile.cache_append`."""
-    *cache, layer, key, value = arguments
-    call = _Call()
-    slots = *call.cache(*cache), layer, call.head_rows(key), call.head_rows(value)
-    call.run(_append_writer(kernel, *slots), (key.shape[0], key.shape[2]), [])
 
 
 @functools.lru_cache(1024)

@@ -35,6 +35,9 @@ class StepWriter:
     def vector(self, value: Value) -> Any:
         return self.outside(value, self.shape(value)[-1])
 
+    def packed(self, value: Value) -> int:
+        return self.operands.constant(value)
+
     def strided(self, value: Value) -> Any:
         return None if value is None else self.operands.heads(value, self.dtype(value))
 
@@ -111,7 +114,7 @@ class StepWriter:
 
     def _product(self, product: Product) -> Any:
         bias = None if product.bias is None else self.vector(product.bias)
-        return self.native.Product(self.operands.constant(product.weight), bias)
+        return self.native.Product(self.packed(product.weight), bias)
 
     def _pages(self, pages: Value, scales: Value, table: Value, lengths: Value, layer: int) -> Any:
         _, layers, _, *geometry = self.shape(pages)

@@ -1,0 +1,188 @@
+"""Checkpoints packed by the libraries that own their formats."""
+
+import copy
+import json
+from types import SimpleNamespace
+
+import pytest
+import safetensors.torch
+import torch
+import transformers
+from support import error, tiny
+from torch import nn
+
+import qcompile
+from qcompile.layers import QuantizedLinear
+
+ct = pytest.importorskip("compressed_tensors")
+IDS = torch.arange(3, 27).view(2, 12)
+
+
+def llama():
+    return tiny(transformers.LlamaForCausalLM, hidden_size=256, intermediate_size=384)
+
+
+def linears(model):
+    return {n: m for n, m in model.model.named_modules(prefix="model") if isinstance(m, nn.Linear)}
+
+
+def assert_loads_as(folder, expected):
+    """`expected` holds the library's own dequantized weights, which it may round to 16 bits."""
+    loaded = qcompile.load(folder, dtype=torch.float32)
+    for name, layer in linears(expected).items():
+        found = loaded.get_submodule(name)
+        assert isinstance(found, QuantizedLinear)
+        torch.testing.assert_close(found.dequantize(), layer.weight.float(), rtol=2**-10, atol=1e-7)
+    assert error(loaded(IDS).logits, expected(IDS).logits) < 0.06
+    assert loaded.lm_head.weight.is_floating_point()
+    qcompile.save(loaded, folder / "own")
+    with torch.compiler.set_stance("force_eager"):
+        assert torch.equal(qcompile.load(folder / "own")(IDS).logits, loaded(IDS).logits)
+        weight_only = qcompile.load(folder, dtype=torch.float32, activation_scheme="none")
+        assert error(weight_only(IDS).logits, expected(IDS).logits) < 0.005
+
+
+def write(folder, model, pack, settings, settings_file=None):
+    """`pack` gives a layer's tensors and its dequantized weight, which the model then takes."""
+    model.config.architectures = ["LlamaForCausalLM"]
+    tensors = {name: x.clone() for name, x in model.state_dict().items()}
+    for name, layer in linears(model).items():
+        del tensors[f"{name}.weight"]
+        parts, dequantized = pack(layer)
+        tensors |= {f"{name}.{part}": x.contiguous() for part, x in parts.items()}
+        layer.weight.copy_(dequantized)
+    safetensors.torch.save_file(tensors, folder / "model.safetensors")
+    if settings_file is None:
+        model.config.quantization_config = settings
+    else:
+        (folder / settings_file).write_text(json.dumps(settings))
+    model.config.save_pretrained(folder)
+
+
+def on_grid(layer, bits, groups):
+    """Moves a weight onto random codes. Returns the scales and zeros, as [outputs, groups]."""
+    shape = layer.out_features, int(groups.max()) + 1
+    scales = ((torch.rand(shape) + 0.5) * 0.05 / 2**bits).half()
+    zeros = torch.randint(2**bits, shape)
+    codes = torch.randint(2**bits, layer.weight.shape)
+    layer.weight.copy_((codes - zeros[:, groups]) * scales[:, groups].float())
+    return scales, zeros
+
+
+@pytest.mark.parametrize("group_size", [32, 128])
+def test_awq(tmp_path, group_size):
+    gemm = pytest.importorskip("awq.modules.linear.gemm")
+
+    def pack(layer):
+        scales, zeros = on_grid(layer, 4, torch.arange(layer.in_features) // group_size)
+        packed = gemm.WQLinear_GEMM.from_linear(layer, 4, group_size, False, scales.T, zeros.T)
+        weight = gemm.dequantize_gemm(packed.qweight, packed.qzeros, packed.scales, 4, group_size)
+        return packed.state_dict(), weight.T
+
+    settings = {"quant_method": "awq", "bits": 4, "group_size": group_size, "version": "GEMM"}
+    write(tmp_path, model := llama(), pack, settings)
+    assert_loads_as(tmp_path, model)
+
+
+@pytest.mark.parametrize(
+    ("bits", "group_size", "layout", "act_order"),
+    [
+        (4, 128, "gptq", False),
+        (4, 32, "gptq", True),
+        (4, -1, "gptq_v2", False),
+        (8, 64, "gptq", False),
+        (8, 128, "gptq_v2", True),
+    ],
+)
+def test_gptq(tmp_path, bits, group_size, layout, act_order):
+    layers = pytest.importorskip("gptqmodel.nn_modules.qlinear.torch")
+    from gptqmodel.utils.model import convert_gptq_v2_to_v1_format_module
+
+    def pack(layer):
+        inputs, outputs = layer.in_features, layer.out_features
+        groups = torch.arange(inputs) // (inputs if group_size < 0 else group_size)
+        groups = groups[torch.randperm(inputs)] if act_order else groups
+        packed = layers.TorchLinear(
+            bits, group_size, False, act_order, inputs, outputs, bias=False
+        )  # fmt: skip
+        packed.pack_original(layer, *on_grid(layer, bits, groups), groups.int())
+        packed.post_init()
+        with torch.compiler.set_stance("force_eager"):
+            weight = packed.dequantize_weight().T
+        if layout == "gptq":
+            config = SimpleNamespace(bits=bits, pack_dtype=torch.int32)
+            convert_gptq_v2_to_v1_format_module(packed, config)
+        return {n: getattr(packed, n) for n in ("qweight", "qzeros", "scales", "g_idx")}, weight
+
+    settings = {"bits": bits, "group_size": group_size, "checkpoint_format": layout}
+    write(tmp_path, model := llama(), pack, settings, "quantize_config.json")
+    assert_loads_as(tmp_path, model)
+
+
+SCHEMES = {
+    "int8": {"num_bits": 8, "strategy": "channel"},
+    "int8 per tensor": {"num_bits": 8, "strategy": "tensor"},
+    "int4": {"num_bits": 4, "strategy": "group", "group_size": 128},
+    "int4 with zeros": {"num_bits": 4, "strategy": "group", "group_size": 32, "symmetric": False},
+    "fp8": {"type": "float", "strategy": "channel"},
+    "fp8 per tensor": {"type": "float", "strategy": "tensor"},
+    "fp8 in blocks": {"type": "float", "strategy": "block", "block_structure": [128, 128]},
+}
+
+
+@pytest.mark.parametrize("name", SCHEMES)
+def test_compressed_tensors(tmp_path, name):
+    from compressed_tensors import quantization
+
+    group = {"targets": ["Linear"], "weights": SCHEMES[name]}
+    if name.startswith(("int8", "fp8")):
+        kind = SCHEMES[name].get("type", "int")
+        group["input_activations"] = {"type": kind, "strategy": "token", "dynamic": True}
+    config = quantization.QuantizationConfig(config_groups={"0": group}, ignore=["re:.*head"])
+    expected = copy.deepcopy(model := llama())
+    quantization.apply_quantization_config(model, config)
+    for path, layer in linears(model).items():
+        scheme = layer.quantization_scheme.weights
+        largest = 448 if scheme.type == "float" else 2 ** (scheme.num_bits - 1)
+        layer.weight_scale.uniform_(0.06 / largest, 0.1 / largest)
+        if not scheme.symmetric:
+            layer.weight_zero_point.random_(-2, 3)
+        zeros = getattr(layer, "weight_zero_point", None)
+        rounded = quantization.fake_quantize(layer.weight, layer.weight_scale, zeros, scheme)
+        expected.get_submodule(path).weight.copy_(rounded)
+    compressor = ct.ModelCompressor.from_pretrained_model(model)
+    compressor.compress_model(model)
+    model.save_pretrained(tmp_path)
+    compressor.update_config(tmp_path)
+    assert_loads_as(tmp_path, expected)
+
+
+def test_block_fp8_with_partial_blocks(tmp_path):
+    def pack(layer):
+        outputs, inputs = layer.weight.shape
+        scales = torch.rand(-(-outputs // 128), -(-inputs // 128)) * 1e-4 + 2e-4
+        spread = scales.repeat_interleave(128, 0).repeat_interleave(128, 1)[:outputs, :inputs]
+        codes = (layer.weight / spread).clamp(-448, 448).to(torch.float8_e4m3fn)
+        return {"weight": codes, "weight_scale_inv": scales}, codes.float() * spread
+
+    model = tiny(transformers.LlamaForCausalLM, hidden_size=192, intermediate_size=320)
+    write(tmp_path, model, pack, {"quant_method": "fp8", "weight_block_size": [128, 128]})
+    assert_loads_as(tmp_path, model)
+
+
+@pytest.mark.parametrize("weight_dtype", ["int8", "int4", "fp8"])
+def test_transformers_reads_our_compressed_tensors(tmp_path, weight_dtype):
+    model = llama()
+    expected = model(IDS).logits
+    qcompile.compile(model, weight_dtype=weight_dtype)
+    qcompile.save(model, tmp_path, "compressed-tensors")
+    theirs = transformers.AutoModelForCausalLM.from_pretrained(tmp_path)(IDS).logits
+    ours = qcompile.uncompile(qcompile.load(tmp_path, activation_scheme="none"))
+    assert error(ours(IDS).logits, theirs) < 0.005
+    assert 0 < error(theirs, expected) < {"int8": 0.03, "int4": 0.3, "fp8": 0.1}[weight_dtype]
+
+
+def test_rotated_weights_are_not_written_for_other_engines(tmp_path):
+    qcompile.save(llama(), tmp_path)
+    with pytest.raises(ValueError, match="is rotated"):
+        qcompile.save(qcompile.load(tmp_path), tmp_path / "other", "compressed-tensors")
