@@ -15,7 +15,6 @@ from .sites import AttentionSite
 from .spellings import call, uncast, viewed
 from .values import (
     all_equal,
-    broadcasts_to,
     dtype,
     equal,
     has_strides,
@@ -138,7 +137,7 @@ def _make_attention(found: _Found, effects: Effects) -> None:
             for x in (query, key, value, scores.bias, scores.keep)
         )
         scores = scores._replace(bias=bias, keep=keep)
-    _check_shapes(query, key, value, scores)
+    _check_shapes(result, query, key, value, scores)
 
     def reachable(node: Node) -> bool:
         return effects.can_move([node], result)
@@ -157,7 +156,7 @@ def _make_attention(found: _Found, effects: Effects) -> None:
     erase_unused([query, key, value])
 
 
-def _check_shapes(query: Node, key: Node, value: Node, scores: nodes.Scores) -> None:
+def _check_shapes(result: Node, query: Node, key: Node, value: Node, scores: nodes.Scores) -> None:
     heads, key_heads, value_heads = (pin(x, 1) for x in (query, key, value))
     sizes = [pin(x, 3) for x in (query, key, value)]
     batch, _, tokens, _ = shape(query)
@@ -167,7 +166,10 @@ def _check_shapes(query: Node, key: Node, value: Node, scores: nodes.Scores) -> 
         or 0 in (*sizes, heads, key_heads)
         or key_heads != value_heads
         or heads % key_heads
-        or not all(broadcasts_to(mask, (batch, heads, tokens, shape(key)[2])) for mask in masks)
+        or any(len(shape(mask)) > 4 for mask in masks)
+        # The original call ran, so a mask fits the scores unless it enlarged the result.
+        or not all_equal((shape(result)[0], shape(result)[-2]), (batch, tokens))
+        or (len(shape(result)) == 4 and not equal(shape(result)[1], heads))
     ):
         raise Unsupported("the operands broadcast against each other")
 

@@ -97,7 +97,7 @@ def attention(
             mask,
             is_causal=scores.causal,
             scale=scores.scale,
-            enable_gqa=q.shape[1] != k.shape[1],
+            enable_gqa=bool(q.shape[1] != k.shape[1]),
         )
     return y.transpose(1, 2).contiguous()
 

@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.fx import Graph, Node
 
-from .editing import emit, substitute
+from .editing import emit, erase, substitute
 from .spellings import spelling
 from .values import example
 
@@ -24,7 +24,10 @@ def is_sharded(value: object) -> bool:
 def localize_linears(graph: Graph) -> None:
     """Expects a sharded weight's local part as the input in its `meta["shard"]`."""
     for node in list(graph.nodes):
-        if spelling(node) == "linear" and is_sharded(node) and not node.kwargs:
+        if spelling(node) == "to_local" and "shard" in node.args[0].meta:
+            node.replace_all_uses_with(node.args[0].meta["shard"])
+            erase(node)
+        elif spelling(node) == "linear" and is_sharded(node) and not node.kwargs:
             x, weight, bias = (*node.args, None)[:3]
             if is_sharded(x) and isinstance(weight, Node) and "shard" in weight.meta:
                 _localize(node, x, weight, bias)

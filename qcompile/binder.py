@@ -63,7 +63,7 @@ class _Binding:
             entries.append(fold(weights[place.weight], place.view, kernel, cache_dir, calibration))
             entries[-1].users.add(self)
         self.record.note(entries)
-        self.record.weights = [weakref.ref(weight) for weight in weights]
+        self.record.inputs = [weakref.ref(weight) for weight in weights]
         constants = [entry.constant for entry in entries]
         self.current = Watch.epoch, constants
         return constants

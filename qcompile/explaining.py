@@ -30,8 +30,9 @@ def explain(model: Any) -> Report:
     hashes: dict[tuple[Any, ...], str | None] = {}
     for record in records:
         seen: Counter[object] = Counter()
+        weights = record.weights
         for index, place in enumerate(record.planner.places):
-            weight = None if place.weight is None else id(record.weights[place.weight]())
+            weight = None if place.weight is None else id(weights[place.weight])
             if weight is None or weight in names:
                 seen[weight] += place.kind == "attention"
                 key = weight, place.kind, place.view or seen[weight]
@@ -104,7 +105,7 @@ def _site(
 def _unseen(name: str, weight: Tensor, records: list[Record]) -> Site:
     reason = "no graph has seen it used as a linear layer's weight"
     for record in records:
-        if record.planner.reason_to_leave and any(used() is weight for used in record.weights):
+        if record.planner.reason_to_leave and any(used() is weight for used in record.inputs):
             reason = record.planner.reason_to_leave
     name = naming.site_name("linear", name)
     return Site(

@@ -62,7 +62,7 @@ def export(
         for node in inputs.keys() - used.keys():
             captured.graph.erase_node(node)
         quantized = _Quantized(captured.graph, lower(captured.root, captured.graph, {}), used)
-        quantized.imitate(model, program)
+        quantized.imitate(model, program, list(kwargs))
         return torch.export.export(quantized, args, kwargs, dynamic_shapes=dynamic_shapes)
 
 
@@ -131,11 +131,9 @@ class _Quantized(nn.Module):
                 self.register_buffer(names[id(tensor)], tensor.detach().clone())
             self._names.append(None if tensor is None else names[id(tensor)])
 
-    def imitate(self, model: nn.Module, program: ExportedProgram) -> None:
-        order = program.call_spec.in_spec.children_specs[1].context
-
+    def imitate(self, model: nn.Module, program: ExportedProgram, keywords: list[str]) -> None:
         def forward(*args: Any, **kwargs: Any) -> Any:
-            given = iter(pytree.tree_leaves((args, [kwargs[name] for name in order])))
+            given = iter(pytree.tree_leaves((args, [kwargs[name] for name in keywords])))
             inputs = [next(given) if name is None else getattr(self, name) for name in self._names]
             return _portable(pytree.tree_unflatten(self._run(*inputs), program.call_spec.out_spec))
 

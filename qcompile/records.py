@@ -7,8 +7,10 @@ from typing import ClassVar
 
 from torch import Tensor, nn
 
+from . import naming
 from .constants.store import Folded, discard, model_tensors
 from .planning import Plan, Planner
+from .torch_internals import local_shard
 
 clock = itertools.count()
 
@@ -21,7 +23,9 @@ class Record:
     ) -> None:
         self.planner = planner
         self.plan = plan
-        self.weights = [weakref.ref(weight) for weight in weights]
+        self.inputs = [weakref.ref(weight) for weight in weights]
+        names = {} if model is None else naming.tensor_names(model)
+        self._names = [names.get(id(weight), [""])[0] for weight in weights]
         self.model = None if model is None else weakref.ref(model)
         self.sizes: dict[int, int] = {}
         """The bytes of each folded place's constant."""
@@ -29,6 +33,17 @@ class Record:
         """From an audit: each place's squared error and squared norm, per call."""
         self.last_call = next(clock)
         Record._all.add(self)
+
+    @property
+    def weights(self) -> list[Tensor | None]:
+        """The model's own tensors. Between calls, FSDP swaps those that ran for their shards."""
+        weights, model = [weight() for weight in self.inputs], self.model and self.model()
+        if model is not None:
+            held = dict(model.named_parameters(remove_duplicate=False))
+            for position, name in enumerate(self._names):
+                if name in held and (shard := local_shard(held[name])) is not held[name]:
+                    weights[position] = shard
+        return weights
 
     def note(self, folded: Sequence[Folded]) -> None:
         self.sizes = {
@@ -52,8 +67,8 @@ class Record:
         found = [
             record
             for record in list(Record._all)
-            if any(id(weight()) in own for weight in record.weights)
-            or (not record.weights and record.model is not None and record.model() is model)
+            if any(id(weight) in own for weight in record.weights)
+            or (not record.inputs and record.model is not None and record.model() is model)
         ]
         found.sort(key=lambda record: record.last_call)
         return [record for record in found if record.planner.config == found[-1].planner.config]

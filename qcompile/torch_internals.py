@@ -169,6 +169,8 @@ def _tracing_for_any_shape(graph_limit: int) -> Iterator[None]:
     with (
         torch._dynamo.config.patch(
             specialize_float=True,
+            # Otherwise any side effect in a checkpoint leaves all of it to eager.
+            skip_fwd_side_effects_in_bwd_under_checkpoint=True,
             recompile_limit=graph_limit,
             accumulated_recompile_limit=sys.maxsize,
         ),

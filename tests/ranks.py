@@ -44,15 +44,35 @@ def tp_plan(mesh, folder):
     model = tiny(transformers.LlamaForCausalLM, hidden_size=256, intermediate_size=512)
     model.save_pretrained(folder)
     dist.barrier()
-    sharded = transformers.LlamaForCausalLM.from_pretrained(folder, tp_plan="auto")
+    sharded = transformers.LlamaForCausalLM.from_pretrained(
+        folder, distributed_config=transformers.DistributedConfig(tp_plan="auto")
+    )
     ids = torch.randint(256, (2, 20))
     assert_like_one_process(lambda m: m(ids).logits, qcompile.compile(sharded), model)
     assert sharded.generate(ids, max_new_tokens=3, min_new_tokens=3).shape == (2, 23)
 
 
+class Block(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.body = mlp(256, 1024)
+
+    def forward(self, x):
+        return self.body(x)
+
+
+class Stack(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.blocks = nn.ModuleList([Block(), Block()])
+
+    def forward(self, x):
+        return self.blocks[1](self.blocks[0](x))
+
+
 def assert_follows_training(wrap, speed_up):
-    model = nn.Sequential(mlp(), mlp()).train()
-    reference, x = copy.deepcopy(model), torch.randn(9, 64)
+    model = Stack()
+    reference, x = copy.deepcopy(model), torch.randn(9, 256)
     fast = speed_up(wrap(model))
     optimizers = [torch.optim.SGD(m.parameters(), 0.5) for m in (fast, reference)]
     for _ in range(3):
@@ -61,20 +81,22 @@ def assert_follows_training(wrap, speed_up):
             (trained.train()(x) - 1).square().mean().backward()
             optimizer.step()
         with torch.no_grad():
-            assert 1e-5 < error(fast.eval()(x), reference(x)) < 0.03
+            found = error(fast.eval()(x), reference(x))
+        assert 1e-5 < found < 0.03, f"{found} with {qcompile.explain(fast)}"
+        assert qcompile.explain(fast).coverage == 1, qcompile.explain(fast)
 
 
 def ddp(mesh, folder):
     for speed_up in (compiled, qcompile.compile):
         torch.compiler.reset()
         assert_follows_training(
-            lambda m: nn.parallel.DistributedDataParallel(m, bucket_cap_mb=0.02), speed_up
+            lambda m: nn.parallel.DistributedDataParallel(m, bucket_cap_mb=1), speed_up
         )
 
 
 def fsdp(mesh, folder):
     def wrap(model):
-        for block in model:
+        for block in model.blocks:
             fully_shard(block, mesh=mesh)
         return fully_shard(model, mesh=mesh)
 

@@ -12,7 +12,7 @@ import qcompile
 
 MODELS = {
     "BertModel": {},
-    "LlamaForCausalLM": {"num_key_value_heads": 2, "use_cache": False},
+    "LlamaForCausalLM": {"num_key_value_heads": 2, "head_dim": 32, "use_cache": False},
     "GPT2LMHeadModel": {"use_cache": False},
 }
 
@@ -108,7 +108,7 @@ def test_the_operators_pass_opcheck_and_refuse_any_tensor_of_a_wrong_shape():
     for function, (tensors, settings) in calls:
         torch.library.opcheck(function, (tensors, settings))
         for position, x in enumerate(tensors):
-            for wrong in (x[..., :-1], x.double()):
+            for wrong in (x[..., :0], torch.stack([x] * 3, -1), x.double()):
                 with pytest.raises((ValueError, RuntimeError)):
                     function([*tensors[:position], wrong, *tensors[position + 1 :]], settings)
         with pytest.raises(ValueError, match="settings do not fit"):
