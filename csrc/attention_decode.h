@@ -122,7 +122,7 @@ class DecodeAttention {
         span_ = cover(span_, masks_[r].span());
       std::fill(staged_ + job_.depth, staged_ + depth_, 0.f);
       job_.queries(queries[r].sequence, queries[r].head, queries[r].token, staged_);
-      if (job_.source.rotated()) rotate(staged_, staged_, job_.depth);
+      if (job_.source.rotated()) hadamard(staged_, staged_, job_.depth);
       pack_run_query<Dot>(staged_, depth_, queries_ + r * query_size());
     }
     unit_ = unit;

@@ -22,7 +22,7 @@ struct Int8Scores {
 
   // Returns the factor that the query's scores still need.
   static QCOMPILE_INLINE float pack_query(float* row, Index depth, char* to) {
-    const float step = step_for(rotate(row, row, depth).peak, Int8::kLargest);
+    const float step = step_for(hadamard(row, row, depth).peak, Int8::kLargest);
     round_left(row, depth, step, to);
     return step;
   }
@@ -110,7 +110,7 @@ class PrefillAttention {
 
   void rotate_rows(float* rows) const {
     for (Index row = 0; row < kPanelWidth; ++row)
-      rotate(rows + row * job_.depth, rows + row * job_.depth, job_.depth);
+      hadamard(rows + row * job_.depth, rows + row * job_.depth, job_.depth);
   }
 
   // Softmax ignores what all keys have in common, and rounding is finer without it. The mean is

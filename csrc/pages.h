@@ -63,7 +63,7 @@ class PagedSource {
     float inverse = 1.f;
     if constexpr (Element::kSize == 1) {
       const bool turn = side == kKey && rotated();
-      if (turn) rotate(values, values, size);
+      if (turn) hadamard(values, values, size);
       Ints peak = {};
       for (Index i = 0; i < size; i += kLanes)
         peak = max(peak, magnitude_bits(read<Floats>(values + i)));

@@ -1,6 +1,7 @@
 // Rotating a row and rounding it to int8. qcompile/formats/int8.py is the reference.
 #pragma once
 
+#include <array>
 #include <cmath>
 
 #include "elements.h"
@@ -26,14 +27,25 @@ struct Spread {
   float mean_square;
 };
 
-template <int kVectors>
+// The Rudin-Shapiro sequence, whose transform is flat. Without it a mean, as after ReLU, would
+// gather in one channel.
+constexpr std::array<float, 128> kSigns = [] {
+  std::array<float, 128> signs{};
+  for (unsigned i = 0; i < signs.size(); ++i) signs[i] = __builtin_parity(i & i >> 1) ? -1 : 1;
+  return signs;
+}();
+
+template <int kVectors, bool kSigned>
 QCOMPILE_INLINE Spread rotate_blocks(const float* from, float* to, Index size) {
   Ints peak = {};
   Floats squares = {};
   for (Index first = 0; first < size; first += kVectors * kLanes) {
     Floats x[kVectors];
 #pragma GCC unroll 32
-    for (int i = 0; i < kVectors; ++i) x[i] = rotate_lanes(read<Floats>(from + first + i * kLanes));
+    for (int i = 0; i < kVectors; ++i) {
+      x[i] = read<Floats>(from + first + i * kLanes);
+      x[i] = rotate_lanes(kSigned ? x[i] * read<Floats>(&kSigns[i * kLanes]) : x[i]);
+    }
 #pragma GCC unroll 8
     for (int distance = 1; distance < kVectors; distance *= 2) {
 #pragma GCC unroll 32
@@ -58,13 +70,19 @@ QCOMPILE_INLINE Spread rotate_blocks(const float* from, float* to, Index size) {
 
 // Multiplies each block by the Hadamard matrix of ones and minus ones. Rotating both sides of a
 // product multiplies it by the block's size. `size` is a multiple of 16.
-QCOMPILE_INLINE Spread rotate(const float* from, float* to, Index size) {
+template <bool kSigned = false>
+QCOMPILE_INLINE Spread hadamard(const float* from, float* to, Index size) {
   switch (rotation_block(size)) {
-    case 16: return rotate_blocks<16 / kLanes>(from, to, size);
-    case 32: return rotate_blocks<32 / kLanes>(from, to, size);
-    case 64: return rotate_blocks<64 / kLanes>(from, to, size);
-    default: return rotate_blocks<128 / kLanes>(from, to, size);
+    case 16: return rotate_blocks<16 / kLanes, kSigned>(from, to, size);
+    case 32: return rotate_blocks<32 / kLanes, kSigned>(from, to, size);
+    case 64: return rotate_blocks<64 / kLanes, kSigned>(from, to, size);
+    default: return rotate_blocks<128 / kLanes, kSigned>(from, to, size);
   }
+}
+
+// What a linear layer does to both of its operands.
+QCOMPILE_INLINE Spread rotate(const float* from, float* to, Index size) {
+  return hadamard<true>(from, to, size);
 }
 
 // The step between codes. Its floor keeps the reciprocal finite; NaN passes through.

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from .rotation import block_size, hadamard, rotate
+from .rotation import block_size, rotate
 
 LARGEST = 127
 MOST_CHANNELS = 2**31 // LARGEST**2 // 32 * 32
@@ -19,7 +19,7 @@ REMAINDER_STEPS = 254
 
 
 class Weight(NamedTuple):
-    """The weight is `hadamard(codes * scales)`, less the padding."""
+    """The weight is `rotate_back(codes * scales)`, less the padding."""
 
     codes: Tensor
     scales: Tensor
@@ -43,10 +43,6 @@ def quantize(weight: Tensor) -> Weight:
     steps = step_for(rotated)
     codes = (rotated * steps.reciprocal()).round().to(torch.int8)
     return Weight(codes, steps.squeeze(-1) / block_size(rotated.shape[-1]))
-
-
-def dequantize(weight: Weight, in_features: int) -> Tensor:
-    return hadamard(weight.codes * weight.scales[:, None])[:, :in_features]
 
 
 def quantize_tokens(x: Tensor, wide_peak: float) -> Tokens:

@@ -35,5 +35,18 @@ def pad(x: Tensor) -> Tensor:
     return F.pad(x, (0, padded_size(x.shape[-1]) - x.shape[-1]))
 
 
+def signs(channels: int, device: torch.device) -> Tensor:
+    """The Rudin-Shapiro sequence in each block. Its transform is flat, so a mean spreads too."""
+    block = [(-1.0) ** (i & i >> 1).bit_count() for i in range(block_size(channels))]
+    return torch.tensor(block, dtype=torch.float32, device=device).repeat(channels // len(block))
+
+
 def rotate(x: Tensor) -> Tensor:
-    return hadamard(pad(x.float()))
+    """What a linear layer does to both of its operands."""
+    x = pad(x.float())
+    return hadamard(x * signs(x.shape[-1], x.device))
+
+
+def rotate_back(x: Tensor) -> Tensor:
+    """After `rotate`, this gives the padded input times the block's size."""
+    return hadamard(x) * signs(x.shape[-1], x.device)

@@ -6,7 +6,7 @@ from torch import Tensor
 
 from . import int8
 from .format import INT8, Format, Quantized
-from .rotation import block_size, hadamard, pad, rotate
+from .rotation import block_size, pad, rotate, rotate_back
 
 FP8_LARGEST = 448.0
 
@@ -78,5 +78,5 @@ def code_values(weight: Quantized) -> Tensor:
 def dequantize(weight: Quantized) -> Tensor:
     """The float32 matrix of [out_features, in_features]."""
     values = code_values(weight)
-    values = (hadamard(values) if weight.format.rotated else values)[:, : weight.in_features]
+    values = (rotate_back(values) if weight.format.rotated else values)[:, : weight.in_features]
     return values if weight.order is None else values[:, weight.order.argsort()]

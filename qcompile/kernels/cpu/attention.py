@@ -1,5 +1,7 @@
 """Tiled attention with an int8 or a float query-key product."""
 
+import copy
+
 import torch
 from torch import Tensor
 
@@ -23,6 +25,12 @@ class NativeAttention(NativeKernel):
         if (size := max(site.head_size, site.value_size)) > 512:
             return Refusal(f"needs heads of at most 512 channels, got {size}")
         return refuse_dtype(site)
+
+    def bind(self, site: AttentionSite) -> "NativeAttention":
+        bound = copy.copy(self)
+        if site.cache_dtype is not None and site.cache_dtype.itemsize == 1:
+            bound.policy = {**self.policy, "kv_cache_dtype": str(site.cache_dtype)}
+        return bound
 
     def attend(
         self, query: Heads, keys: tuple[Heads, Heads] | Pages, scores: Scores, dtype: torch.dtype
