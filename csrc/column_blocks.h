@@ -1,6 +1,6 @@
 // Up to one tile's width of a weight's columns, multiplied by one group of tokens at a time.
 //
-// Each group also fetches its share of the next block, so that memory is read at an even pace
+// Each group also fetches its share of the block at `ahead`, so that memory is read at an even pace
 // while the products run.
 #pragma once
 
@@ -20,16 +20,23 @@ QCOMPILE_INLINE TileRow bias_of(const Product& product, Range panels, const Fram
 
 class Int8Block {
  public:
-  Int8Block(const Product& product, Range panels, const QuantizedTokens& input, const Frame& frame)
+  Int8Block(const Product& product, Range panels, const char* ahead, const QuantizedTokens& input,
+            const Frame& frame)
       : input_(input),
         count_(panels.size()),
         panels_(frame.address(product.panels) + panels.begin * int8_panel_size(input.depth)),
+        ahead_(ahead),
         ahead_step_(ceil_div(kLine, input.group_count)),
         bias_(bias_of(product, panels, frame)) {
     for (Index v = 0; v < kTileVectors; ++v) {
       dequantize_[v] = v < count_ * kPanelVectors
                            ? Dequantizer::at(panels_, input.depth, v * kLanes)
                            : Dequantizer{};
+    }
+    // The products fetch only codes.
+    for (Index p = 1; p <= kTilePanels; ++p) {
+      for (const int line : {1, 2})
+        __builtin_prefetch(ahead + p * int8_panel_size(input.depth) - line * kLine, 0, 2);
     }
   }
 
@@ -39,7 +46,7 @@ class Int8Block {
     multiply<Int8Dot, Mode::stream>(
         group.rows, count_,
         {input_.codes + group.first_row * input_.stride, input_.stride, panels_, size, words, sums_,
-         sizeof sums_[0], panels_ + count_ * size + index * ahead_step_ * words, ahead_step_});
+         sizeof sums_[0], ahead_ + index * ahead_step_ * words, ahead_step_});
   }
 
   QCOMPILE_INLINE TileRow result(Index row, QuantizedTokens::Token token) const {
@@ -56,6 +63,7 @@ class Int8Block {
   const QuantizedTokens& input_;
   const Index count_;
   const char* const panels_;
+  const char* const ahead_;
   const Index ahead_step_;
   const TileRow bias_;
   Dequantizer dequantize_[kTileVectors];
@@ -64,12 +72,13 @@ class Int8Block {
 
 class GroupedBlock {
  public:
-  GroupedBlock(const Product& product, Range panels, const QuantizedTokens& input,
-               const Frame& frame)
+  GroupedBlock(const Product& product, Range panels, const char* ahead,
+               const QuantizedTokens& input, const Frame& frame)
       : input_(input),
         layout_(*input.grouped),
         count_(panels.size()),
         panels_(frame.address(product.panels) + panels.begin * layout_.panel_size),
+        ahead_(ahead),
         ahead_step_(ceil_div(layout_.panel_size, lines() * input.group_count)),
         bias_(bias_of(product, panels, frame)),
         scales_(workspace_.take<GroupScale>(layout_.groups * kTileVectors)) {
@@ -82,7 +91,7 @@ class GroupedBlock {
 
   QCOMPILE_INLINE void multiply_group(Index index) {
     const auto& group = input_.groups[index];
-    const char* ahead = panels_ + count_ * layout_.panel_size + index * ahead_step_ * lines();
+    const char* ahead = ahead_ + index * ahead_step_ * lines();
     multiply_grouped(group.rows, count_,
                      {layout_, input_.codes + group.first_row * input_.stride, input_.stride,
                       panels_, scales_, totals_, ahead, ahead_step_},
@@ -103,6 +112,7 @@ class GroupedBlock {
   const GroupedLayout& layout_;
   const Index count_;
   const char* const panels_;
+  const char* const ahead_;
   const Index ahead_step_;
   const TileRow bias_;
   GroupScale* const scales_;

@@ -26,12 +26,18 @@ class TileColumns {
   Index stride_;
 };
 
+// The weights that a thread reads next, and so fetches while it multiplies the present ones.
+struct Ahead {
+  const char* product;
+  const char* gate;
+};
+
 template <class Block, bool kPlain>
-void run_columns(const Branch& branch, Range panels, const QuantizedTokens& input,
+void run_columns(const Branch& branch, Range panels, Ahead ahead, const QuantizedTokens& input,
                  const Frame& frame) {
-  Block product(branch.product, panels, input, frame);
+  Block product(branch.product, panels, ahead.product, input, frame);
   std::optional<Block> gate;
-  if (branch.gate) gate.emplace(*branch.gate, panels, input, frame);
+  if (branch.gate) gate.emplace(*branch.gate, panels, ahead.gate, input, frame);
   const Range columns{panels.begin * kPanelWidth, panels.end * kPanelWidth};
   const TileColumns<kPlain> output(frame.row(branch.output, input.first_token), columns);
   const TileColumns<kPlain> residual(
@@ -60,19 +66,6 @@ void run_columns(const Branch& branch, Range panels, const QuantizedTokens& inpu
   }
 }
 
-template <class Block>
-void run_branch(const Branch& branch, Range panels, const QuantizedTokens& input,
-                const Frame& frame) {
-  const bool floats = branch.output.type == Type::float32 &&
-                      branch.residual.value_or(branch.output).type == Type::float32;
-  for (Index panel = panels.begin; panel < panels.end; panel += kTilePanels) {
-    const Range block{panel, std::min(panel + kTilePanels, panels.end)};
-    const bool plain =
-        floats && block.size() == kTilePanels && block.end * kPanelWidth <= branch.output.width;
-    (plain ? run_columns<Block, true> : run_columns<Block, false>)(branch, block, input, frame);
-  }
-}
-
 // Into how many parts to cut the tokens; the threads of a part split the columns. Threads that
 // share tokens each round them, and threads that share columns each read them.
 int token_parts(Index tokens, Index columns, int threads) {
@@ -87,31 +80,88 @@ int token_parts(Index tokens, Index columns, int threads) {
   return best;
 }
 
-void run_step(const LinearStep& step, const Frame& frame) {
-  Index panels = 0;
-  for (const Branch& branch : step.branches) panels += panel_count(branch);
-  const Team& team = frame.team;
-  const int parts = token_parts(frame.tokens(), panels * kPanelWidth, team.size);
-  const Range tokens = Range{0, frame.tokens()}.part(team.index % parts, parts);
-  const Range mine = Range{0, panels}.part(team.index / parts, team.size / parts);
+// One thread's part of a step: some tokens, and a run of the panels of all branches end to end.
+class LinearShare {
+ public:
+  LinearShare(const LinearStep& step, const Frame& frame) : step_(step), frame_(frame) {
+    Index count = 0;
+    for (const Branch& branch : step.branches) count += panel_count(branch);
+    const Team& team = frame.team;
+    const int parts = token_parts(frame.tokens(), count * kPanelWidth, team.size);
+    tokens_ = Range{0, frame.tokens()}.part(team.index % parts, parts);
+    panels_ = Range{0, count}.part(team.index / parts, team.size / parts);
+    stores_normed_ = step.normed && team.index < parts;
+    const Index depth = weight_depth(step.input.width);
+    panel_size_ = step.format.codes == Codes::int8 ? int8_panel_size(depth)
+                                                   : GroupedLayout(step.format, depth).panel_size;
+  }
 
-  // A block's codes share the L2 cache with two blocks of columns.
-  const Index capacity = std::clamp<Index>((384 << 10) / step.input.width, 48, 192);
-  const Index blocks = ceil_div(tokens.size(), capacity);
-  Workspace workspace;
-  QuantizedTokens input(step, frame, ceil_div(tokens.size(), blocks), workspace);
-  const auto run = input.grouped ? run_branch<GroupedBlock> : run_branch<Int8Block>;
-  for (Index block = 0; block < blocks; ++block) {
-    input.quantize(tokens.part(block, blocks), step.normed && team.index < parts);
-    Index before = 0;
-    for (const Branch& branch : step.branches) {
-      const Index count = panel_count(branch);
-      run(branch, {std::max<Index>(mine.begin - before, 0), std::min(mine.end - before, count)},
-          input, frame);
-      before += count;
+  Ahead first_weights() const { return weights_of(block_at(panels_.begin)); }
+
+  // `after` is what this thread reads in the next linear step.
+  void run(Ahead after) const {
+    // A block's codes share the L2 cache with two blocks of columns.
+    const Index capacity = std::clamp<Index>((384 << 10) / step_.input.width, 48, 192);
+    const Index passes = ceil_div(tokens_.size(), capacity);
+    Workspace workspace;
+    QuantizedTokens input(step_, frame_, ceil_div(tokens_.size(), passes), workspace);
+    for (Index pass = 0; pass < passes; ++pass) {
+      input.quantize(tokens_.part(pass, passes), stores_normed_);
+      for (Index panel = panels_.begin; panel < panels_.end;) {
+        const ColumnBlock block = block_at(panel);
+        panel += block.panels.size();
+        const Ahead ahead = panel < panels_.end ? weights_of(block_at(panel))
+                            : pass + 1 < passes ? first_weights()
+                                                : after;
+        (input.grouped ? multiply<GroupedBlock> : multiply<Int8Block>)(block, ahead, input, frame_);
+      }
     }
   }
-}
+
+ private:
+  struct ColumnBlock {
+    const Branch& branch;
+    Range panels;
+  };
+
+  ColumnBlock block_at(Index panel) const {
+    const Branch* branch = step_.branches.data();
+    Index end = panels_.end;
+    for (; branch != &step_.branches.back() && panel >= panel_count(*branch); ++branch) {
+      panel -= panel_count(*branch);
+      end -= panel_count(*branch);
+    }
+    return {*branch, {panel, std::min({panel + kTilePanels, panel_count(*branch), end})}};
+  }
+
+  Ahead weights_of(const ColumnBlock& block) const {
+    const auto start = [&](const Product& product) {
+      return frame_.address(product.panels) + block.panels.begin * panel_size_;
+    };
+    const char* const product = start(block.branch.product);
+    return {product,
+            block.branch.gate ? start(*block.branch.gate) : product + kTilePanels * panel_size_};
+  }
+
+  template <class Block>
+  static void multiply(const ColumnBlock& block, Ahead ahead, const QuantizedTokens& input,
+                       const Frame& frame) {
+    const auto& [branch, panels] = block;
+    const bool plain = branch.output.type == Type::float32 &&
+                       branch.residual.value_or(branch.output).type == Type::float32 &&
+                       panels.size() == kTilePanels &&
+                       panels.end * kPanelWidth <= branch.output.width;
+    (plain ? run_columns<Block, true> : run_columns<Block, false>)(branch, panels, ahead, input,
+                                                                   frame);
+  }
+
+  const LinearStep& step_;
+  const Frame& frame_;
+  Range tokens_;
+  Range panels_;
+  Index panel_size_;
+  bool stores_normed_;
+};
 
 }  // namespace
 }  // namespace qcompile

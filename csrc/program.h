@@ -28,10 +28,26 @@ void run_step(const AttentionStep& step, const Frame& frame) {
   std::visit([&](const auto& keys) { attend(step, source_of(keys, frame), frame); }, step.keys);
 }
 
+// After the last linear step comes the first, for the next block of sequences or the next call.
+Ahead weights_after(const Step& step, const Program& program, const Frame& frame) {
+  for (const Step* next = &step;;) {
+    next = next == &program.steps.back() ? &program.steps.front() : next + 1;
+    if (const auto* linear = std::get_if<LinearStep>(next))
+      return LinearShare(*linear, frame).first_weights();
+  }
+}
+
 void run_steps(const Program& program, const Frame& frame) {
   for (const Step& step : program.steps) {
     if (&step != &program.steps.front()) frame.team.wait();
-    std::visit([&](const auto& kind) { run_step(kind, frame); }, step);
+    const auto run = [&](const auto& kind) {
+      if constexpr (std::is_same_v<decltype(kind), const LinearStep&>) {
+        LinearShare(kind, frame).run(weights_after(step, program, frame));
+      } else {
+        run_step(kind, frame);
+      }
+    };
+    std::visit(run, step);
   }
 }
 

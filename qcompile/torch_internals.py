@@ -7,8 +7,8 @@ import contextlib
 import re
 import sys
 from collections.abc import Callable, Iterator
-from types import CodeType, FrameType
-from typing import Any
+from types import CodeType, FrameType, FunctionType
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, UntypedStorage, nn
@@ -211,3 +211,35 @@ def compile_with_gate(
     context.callback = on_miss
     compiled: Callable[..., Any] = context(function)
     return compiled
+
+
+def is_whole(graph: GraphModule) -> bool:
+    """Whether tracing reached the end of the frame, with no graph break."""
+    return not getattr(getattr(graph, "compile_subgraph_reason", None), "graph_break", True)
+
+
+def fitting_graph(code: CodeType, arguments: dict[str, Any]) -> Any:
+    """The guards of the graph that Dynamo would run for these arguments, if there is one."""
+    if torch._dynamo.eval_frame._stance.stance != "default":
+        return None
+    guards = (e.guard_manager for e in torch._dynamo.eval_frame._debug_get_cache_entry_list(code))
+    return next((guard for guard in guards if guard.check(arguments)), None)
+
+
+class Shortcut(NamedTuple):
+    fits: Callable[[dict[str, Any]], bool]
+    run: Callable[..., Any]
+
+
+def shortcut(graph: Any, function: FunctionType, trusted: str) -> Shortcut | None:
+    """Calls a `fitting_graph` of a function, without the guards on globals or on one argument.
+
+    The guards on the other arguments, on shapes and on torch's modes remain.
+    """
+    code = graph.cache_entry.code
+    if any(name.startswith("__resume_at") for name in code.co_names):
+        return None
+    guards = graph.root.clone_manager(
+        lambda part: not part.get_source().startswith((f"L['{trusted}']", "G"))
+    )
+    return Shortcut(guards.check, FunctionType(code, function.__globals__))

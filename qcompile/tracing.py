@@ -1,18 +1,39 @@
 """A function compiled for any shape, with each graph compiled once however many threads call."""
 
 import builtins
+import contextlib
 import threading
 import types
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextvars import ContextVar
 from typing import Any
 
 from torch import Tensor
 
-from .torch_internals import compile_with_gate
+from .torch_internals import Shortcut, compile_with_gate, fitting_graph, is_whole, shortcut
 
 GRAPH_LIMIT = 128
 """Well above what batch sizes of 1, modes, thread counts and adapters multiply up to."""
+
+
+_loop: ContextVar[dict["Traced", tuple[object, Shortcut | None]] | None] = ContextVar(
+    "loop", default=None
+)
+"""Within `unchanged_model`: each function's last graph, and the shortcut to it."""
+
+
+@contextlib.contextmanager
+def unchanged_model(is_sure: bool) -> Iterator[None]:
+    """A promise that only the traced calls themselves change the model, apart from weights' values.
+
+    Checking every module on every call takes a third as long as decoding a small model's token.
+    """
+    token = _loop.set({} if is_sure else None)
+    try:
+        yield
+    finally:
+        _loop.reset(token)
 
 
 class _Retry(Exception):
@@ -31,12 +52,19 @@ def _entry(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str
 class Traced:
     """Calls `function(*args, **kwargs)` through Dynamo. Only a call that compiles takes a lock."""
 
-    def __init__(self, backend: Callable[..., Any], label: str) -> None:
+    def __init__(self, backend: Any, label: str) -> None:
         # Dynamo keeps graphs on the code object, and this one lives and dies with the model.
         self._code = _entry.__code__.replace(co_name=label)
         scope = {"__name__": __name__, "__builtins__": builtins, "Tensor": Tensor}
-        entry = types.FunctionType(self._code, scope)
-        self._compiled = compile_with_gate(entry, backend, self._gate, GRAPH_LIMIT)
+        self._entry = types.FunctionType(self._code, scope)
+        self._is_whole = True
+
+        def compile_graph(module: Any, inputs: Any) -> Any:
+            self._is_whole &= is_whole(module)
+            return backend(module, inputs)
+
+        vars(compile_graph)["reset"] = backend.reset
+        self._compiled = compile_with_gate(self._entry, compile_graph, self._gate, GRAPH_LIMIT)
         self._lock = threading.Lock()
         self._compiling: int | None = None
         self._cold_calls = 0
@@ -45,6 +73,15 @@ class Traced:
     def __call__(
         self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> Any:
+        if (loop := _loop.get()) is not None and self._is_whole:
+            arguments = {"function": function, "args": args, "kwargs": kwargs}
+            last, known = loop.get(self, (None, None))
+            if known is not None and known.fits(arguments):
+                return known.run(**arguments)
+            # A graph that fits twice in a row leaves the model as it expects to find it.
+            graph = fitting_graph(self._code, arguments)
+            repeats = graph is not None and graph is last
+            loop[self] = graph, shortcut(graph, self._entry, "function") if repeats else None
         while True:
             if self._compiling not in (None, threading.get_ident()):
                 with self._lock:

@@ -35,7 +35,9 @@ def test_kernels_sets_the_order():
 
 
 def test_a_choice_that_leaves_no_kernel_lists_every_reason():
-    with pytest.raises(ValueError, match=r"(?s)cpu_w8a8_portable: disabled.*aten_float: implements"):
+    with pytest.raises(
+        ValueError, match=r"(?s)cpu_w8a8_portable: disabled.*aten_float: implements"
+    ):
         report(kernels=["aten_float"])
 
 

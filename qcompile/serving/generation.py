@@ -12,7 +12,8 @@ from transformers.generation.utils import MULTIMODAL_INPUTS_TO_DROP_OUTSIDE_PREF
 from ..config import Config
 from ..forward import CompiledForward, suspended
 from ..kernels.interface import FLOATS
-from . import batching
+from ..tracing import unchanged_model
+from . import batching, min_length
 from .cache import Geometry, KVCache, dynamic_cache, pageable_layers
 from .chunking import chunk_size, multimodal_items, step_budget
 from .step import Step
@@ -37,13 +38,26 @@ def _with_own_cache(cache: Any, own: Any) -> Any:
     return cache
 
 
+def _is_stock(value: object) -> bool:
+    """Whether using a value runs none of the user's own code."""
+    if isinstance(value, list | tuple):
+        return all(map(_is_stock, value))
+    library = type(value).__module__.partition(".")[0]
+    return library in ("transformers", "qcompile") or (
+        library in ("builtins", "torch") and not callable(value)
+    )
+
+
 def _dense(tensor: Tensor) -> Tensor:
     """Dynamo tells a view from a copy, and one stride of a size-1 dimension from another."""
     return tensor.clone(memory_format=torch.contiguous_format)
 
 
 class GeneratingForward(CompiledForward):
-    overrides = ("_prepare_cache_for_generation", "_prefill", "init_continuous_batching")
+    overrides = (
+        "generate", "_prepare_cache_for_generation", "_prefill", "_get_logits_processor",
+        "init_continuous_batching",
+    )  # fmt: skip
     module: Any
 
     _shape: tuple[int, ...] | None = None
@@ -131,6 +145,18 @@ class GeneratingForward(CompiledForward):
 
     def _original(self, name: str) -> Any:
         return getattr(type(self.module), name).__get__(self.module)
+
+    def generate(self, *args: Any, **kwargs: Any) -> Any:
+        """Only a user's callback could change the model between the steps of one call."""
+        is_sealed = "custom_generate" not in kwargs and all(
+            map(_is_stock, (self.module, *args, *kwargs.values()))
+        )
+        with unchanged_model(is_sealed):
+            return self._original("generate")(*args, **kwargs)
+
+    def _get_logits_processor(self, *args: Any, **kwargs: Any) -> Any:
+        processors = self._original("_get_logits_processor")(*args, **kwargs)
+        return type(processors)(map(min_length.faster, processors))
 
     def _prepare_cache_for_generation(
         self, generation_config: Any, model_kwargs: dict[str, Any], generation_mode: Any,
