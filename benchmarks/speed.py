@@ -32,6 +32,7 @@ class Workload(NamedTuple):
     length: int
     peers: tuple[str, ...]
     generates: bool = False
+    bits: int = 8
 
 
 BERT, MINILM = "google-bert/bert-base-uncased", "sentence-transformers/all-MiniLM-L6-v2"
@@ -44,6 +45,7 @@ WORKLOADS = {
     "smol135-prefill": Workload(SMOL("135M"), 1, 512, ("torchao", "llama.cpp")),
     "smol135-decode": Workload(SMOL("135M"), 1, 32, ("torchao", "llama.cpp"), generates=True),
     "smol360-decode": Workload(SMOL("360M"), 1, 32, ("llama.cpp",), generates=True),
+    "smol360-int4": Workload(SMOL("360M"), 1, 32, ("llama.cpp",), generates=True, bits=4),
 }
 _running = {}
 """In an engine's process: its call, and the folder that it may write to."""
@@ -57,6 +59,7 @@ def start(workload, engine, text):
     # An empty Inductor cache makes the start a cold one. CI turns OpenVINO's telemetry off.
     os.environ.update(TORCHINDUCTOR_CACHE_DIR=str(folder), CI="true", ORT_DISABLE_TELEMETRY="1")
     os.environ["TORCHINDUCTOR_FREEZING"] = "1" if engine == "torchao" else "0"
+    os.environ["QCOMPILE_WEIGHT_DTYPE"] = f"int{workload.bits}"
     from qcompile.cli import samples
 
     torch.set_grad_enabled(False)
@@ -87,7 +90,7 @@ def one_round():
 def llama_round(workload, arguments):
     """Its decoding has no prompt, which flatters it."""
     prompt, new = (0, engines.NEW_TOKENS) if workload.generates else (workload.length, 0)
-    weights = arguments.gguf / f"{Path(workload.model).name}-Q8_0.gguf"
+    weights = arguments.gguf / f"{Path(workload.model).name}-Q{workload.bits}_0.gguf"
     settings = {
         "-m": weights,
         "-p": prompt,
@@ -109,7 +112,7 @@ def least_seconds(workload, shapes, machine):
     if workload.generates:
         steps[workload.batch] = engines.NEW_TOKENS - 1
     return sum(
-        repeats * count * roofline.seconds(machine, tokens, *shape)
+        repeats * count * roofline.seconds(machine, tokens, *shape, workload.bits / 8)
         for tokens, repeats in steps.items()
         for shape, count in shapes.items()
     )

@@ -2,8 +2,6 @@
 // them.
 #pragma once
 
-#include <numeric>
-
 #include "attention_job.h"
 #include "int8_panels.h"
 
@@ -22,7 +20,7 @@ struct Int8Scores {
 
   // Returns the factor that the query's scores still need.
   static QCOMPILE_INLINE float pack_query(float* row, Index depth, char* to) {
-    const float step = step_for(hadamard(row, row, depth).peak, Int8::kLargest);
+    const float step = step_for(rotate(row, row, depth).peak, Int8::kLargest);
     round_left(row, depth, step, to);
     return step;
   }
@@ -72,21 +70,19 @@ class PrefillAttention {
         softmax_(job.step.soft_cap) {}
 
   void run() {
-    // With few heads, threads take turns at one head's blocks, which also evens out a causal mask.
+    // With few heads, tasks take turns at one head's blocks, which also evens out a causal mask.
     const Team& team = job_.frame.team;
     const Index units = job_.units(), blocks = ceil_div(job_.rows, kBlock);
-    const Index parts = units >= 8 * team.size
-                            ? 1
-                            : std::min(team.size / std::gcd<Index>(team.size, units), blocks);
-    const Range tasks = team.share(units * parts);
-    for (Index task = tasks.begin; task < tasks.end; ++task) {
+    const Index parts = team.size == 1 ? 1 : std::min(ceil_div(4 * team.size, units), blocks);
+    Index packed = -1;
+    team.deal(units * parts, [&](Index task) {
       const Index unit = task / parts;
-      if (task == tasks.begin || task % parts == 0)
+      if (std::exchange(packed, unit) != unit)
         pack_head(job_.sequence_of(unit), job_.head_of(unit));
       for (Index block = task % parts; block < blocks; block += parts) {
         attend(unit, {block * kBlock, std::min((block + 1) * kBlock, job_.rows)});
       }
-    }
+    });
   }
 
  private:

@@ -96,9 +96,9 @@ class LinearShare {
                                                    : GroupedLayout(step.format, depth).panel_size;
   }
 
-  Ahead first_weights() const { return weights_of(block_at(panels_.begin)); }
+  Ahead first_weights() const { return weights_of(first_block(panels_)); }
 
-  // `after` is what this thread reads in the next linear step.
+  // `after` is what this thread reads in the next linear step. Ends with a barrier.
   void run(Ahead after) const {
     // A block's codes share the L2 cache with two blocks of columns.
     const Index capacity = std::clamp<Index>((384 << 10) / step_.input.width, 48, 192);
@@ -107,31 +107,65 @@ class LinearShare {
     QuantizedTokens input(step_, frame_, ceil_div(tokens_.size(), passes), workspace);
     for (Index pass = 0; pass < passes; ++pass) {
       input.quantize(tokens_.part(pass, passes), stores_normed_);
-      for (Index panel = panels_.begin; panel < panels_.end;) {
-        const ColumnBlock block = block_at(panel);
-        panel += block.panels.size();
-        const Ahead ahead = panel < panels_.end ? weights_of(block_at(panel))
-                            : pass + 1 < passes ? first_weights()
-                                                : after;
-        (input.grouped ? multiply<GroupedBlock> : multiply<Int8Block>)(block, ahead, input, frame_);
+      Work work{Queue(panels_), input};
+      if (pass + 1 < passes) {
+        run_own(work, first_weights());
+      } else {
+        run_together(work, after);
       }
     }
   }
 
  private:
+  struct Work {
+    Queue panels;
+    const QuantizedTokens& input;
+  };
+
   struct ColumnBlock {
     const Branch& branch;
     Range panels;
   };
 
-  ColumnBlock block_at(Index panel) const {
-    const Branch* branch = step_.branches.data();
-    Index end = panels_.end;
-    for (; branch != &step_.branches.back() && panel >= panel_count(*branch); ++branch) {
-      panel -= panel_count(*branch);
-      end -= panel_count(*branch);
+  void run_own(Work& work, Ahead after) const {
+    const auto front = [&](Range left) {
+      return Range{left.begin, left.begin + first_block(left).panels.size()};
+    };
+    for (Range piece; (piece = work.panels.take(front)).size() > 0;) {
+      const Range rest{piece.end, panels_.end};
+      multiply(piece, rest.size() > 0 ? weights_of(first_block(rest)) : after, work.input);
     }
-    return {*branch, {panel, std::min({panel + kTilePanels, panel_count(*branch), end})}};
+  }
+
+  // Memory is the limit for one tile of tokens, and all threads wait for it alike.
+  void run_together(Work& work, Ahead after) const {
+    const Team& team = frame_.team;
+    const bool helps = team.size > 1 && frame_.tokens() > kTileRows;
+    if (helps) team.shared->members[team.index].offer.store(&work, std::memory_order_release);
+    run_own(work, after);
+    if (helps) team.shared->members[team.index].offer.store(nullptr, std::memory_order_relaxed);
+    const auto back = [&](Range left) {
+      const Index within = first_block({left.end - 1, left.end}).panels.end;
+      return Range{left.end - std::min({Index{kTilePanels}, within, left.size()}), left.end};
+    };
+    for (int step = 1; helps && step < std::min(team.size, 4); ++step) {
+      const auto& member = team.shared->members[(team.index + step) % team.size];
+      auto* other = static_cast<Work*>(member.offer.load(std::memory_order_acquire));
+      for (Range piece; other && (piece = other->panels.take(back)).size() > 0;) {
+        const bool same_tokens = other->input.first_token == work.input.first_token;
+        multiply(piece, after, same_tokens ? work.input : other->input);
+      }
+    }
+    team.wait();
+  }
+
+  // Up to a tile's width from the start of these panels, within one branch.
+  ColumnBlock first_block(Range panels) const {
+    const Branch* branch = step_.branches.data();
+    for (; branch != &step_.branches.back() && panels.begin >= panel_count(*branch); ++branch)
+      panels = {panels.begin - panel_count(*branch), panels.end - panel_count(*branch)};
+    panels.end = std::min({panels.begin + kTilePanels, panel_count(*branch), panels.end});
+    return {*branch, panels};
   }
 
   Ahead weights_of(const ColumnBlock& block) const {
@@ -143,16 +177,16 @@ class LinearShare {
             block.branch.gate ? start(*block.branch.gate) : product + kTilePanels * panel_size_};
   }
 
-  template <class Block>
-  static void multiply(const ColumnBlock& block, Ahead ahead, const QuantizedTokens& input,
-                       const Frame& frame) {
-    const auto& [branch, panels] = block;
+  void multiply(Range piece, Ahead ahead, const QuantizedTokens& input) const {
+    const auto [branch, panels] = first_block(piece);
     const bool plain = branch.output.type == Type::float32 &&
                        branch.residual.value_or(branch.output).type == Type::float32 &&
                        panels.size() == kTilePanels &&
                        panels.end * kPanelWidth <= branch.output.width;
-    (plain ? run_columns<Block, true> : run_columns<Block, false>)(branch, panels, ahead, input,
-                                                                   frame);
+    const auto run =
+        input.grouped ? (plain ? run_columns<GroupedBlock, true> : run_columns<GroupedBlock, false>)
+                      : (plain ? run_columns<Int8Block, true> : run_columns<Int8Block, false>);
+    run(branch, panels, ahead, input, frame_);
   }
 
   const LinearStep& step_;

@@ -39,12 +39,12 @@ Ahead weights_after(const Step& step, const Program& program, const Frame& frame
 
 void run_steps(const Program& program, const Frame& frame) {
   for (const Step& step : program.steps) {
-    if (&step != &program.steps.front()) frame.team.wait();
     const auto run = [&](const auto& kind) {
       if constexpr (std::is_same_v<decltype(kind), const LinearStep&>) {
         LinearShare(kind, frame).run(weights_after(step, program, frame));
       } else {
         run_step(kind, frame);
+        frame.team.wait();
       }
     };
     std::visit(run, step);

@@ -51,10 +51,46 @@ class Barrier {
   alignas(64) std::atomic<unsigned> round_{0};
 };
 
+// Work that its owner takes from the front, and threads that have finished theirs from the back.
+// Cores differ in speed, by design or because of their neighbours.
+class Queue {
+ public:
+  explicit Queue(Range range) : left_(Left{std::int32_t(range.begin), std::int32_t(range.end)}) {}
+
+  // `pick` gets what is left, and returns a piece at either end of it. Empty if nothing is left.
+  template <class Pick>
+  Range take(Pick pick) {
+    Left left = left_.load(std::memory_order_relaxed);
+    while (left.begin < left.end) {
+      const Range piece = pick(Range{left.begin, left.end});
+      const Left rest = piece.begin == left.begin ? Left{std::int32_t(piece.end), left.end}
+                                                  : Left{left.begin, std::int32_t(piece.begin)};
+      if (left_.compare_exchange_weak(left, rest, std::memory_order_relaxed)) return piece;
+    }
+    return {0, 0};
+  }
+
+ private:
+  struct alignas(8) Left {
+    std::int32_t begin;
+    std::int32_t end;
+  };
+  alignas(64) std::atomic<Left> left_;
+};
+
 struct Team {
+  struct alignas(64) Member {
+    std::atomic<void*> offer{nullptr};  // Work that the others may help with.
+    Index tickets_dealt = 0;
+  };
+
   struct Shared {
+    explicit Shared(int threads) : members(threads) {}
+
     Barrier barrier;
-    void* pointer;
+    alignas(64) std::atomic<Index> tickets{0};
+    void* pointer = nullptr;
+    std::vector<Member> members;
   };
 
   int index = 0;
@@ -65,6 +101,18 @@ struct Team {
 
   void wait() const {
     if (size > 1) shared->barrier.wait(size);
+  }
+
+  // Runs each task on whichever thread is free. A barrier must come before the next call.
+  template <class Task>
+  void deal(Index count, Task task) const {
+    if (size == 1) {
+      for (Index i = 0; i < count; ++i) task(i);
+      return;
+    }
+    Index& dealt = shared->members[index].tickets_dealt;
+    for (Index i; (i = shared->tickets++ - dealt) < count;) task(i);
+    dealt += count + size;
   }
 
   // Gives every thread the first one's pointer.
@@ -80,7 +128,7 @@ struct Team {
 template <class Body>
 void run_team(int threads, Body body) {
   if (threads == 1) return body(Team{});
-  Team::Shared shared;
+  Team::Shared shared(threads);
 #pragma omp parallel num_threads(threads)
   body(Team{omp_get_thread_num(), omp_get_num_threads(), &shared});
 }

@@ -1,6 +1,7 @@
 """What `qcompile.compile` puts in the place of a module's `forward`."""
 
 import contextlib
+import functools
 import inspect
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
@@ -65,7 +66,7 @@ class CompiledForward:
     def __wrapped__(self) -> Callable[..., Any]:
         return self.replaced or type(self.module).forward.__get__(self.module)
 
-    @property
+    @functools.cached_property
     def __signature__(self) -> inspect.Signature:
         return inspect.signature(self.__wrapped__)
 

@@ -25,8 +25,8 @@ class Roofs(NamedTuple):
     int8: float
     bandwidth: float
 
-    def symbols(self, element_bytes: int) -> dict[sympy.Symbol, float]:
-        speed = self.int8 if element_bytes == 1 else self.bfloat16
+    def symbols(self, element_bytes: float) -> dict[sympy.Symbol, float]:
+        speed = self.int8 if element_bytes <= 1 else self.bfloat16
         return {rate: speed, bandwidth: self.bandwidth, width: element_bytes}
 
 
@@ -45,7 +45,7 @@ _GENERAL_BUDGET = {"serving": 2048, "offline": 8192}
 
 
 def seconds(
-    roofs: Roofs, count: int, in_features: int, out_features: int, element_bytes: int = 1
+    roofs: Roofs, count: int, in_features: int, out_features: int, element_bytes: float = 1
 ) -> float:
     """The least time that a layer can take for `count` tokens."""
     sizes = {tokens: count, inputs: in_features, outputs: out_features}

@@ -133,4 +133,4 @@ def test_a_policy_that_no_site_uses_leaves_the_hash(monkeypatch, tmp_path):
 
 
 def test_the_hash_is_pinned():
-    assert report(kernels=["cpu_w8a8_portable"]).config_hash == "PIN"
+    assert report(kernels=["cpu_w8a8_portable"]).config_hash == "f9c6916163a190ac"

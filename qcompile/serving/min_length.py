@@ -8,9 +8,10 @@ from transformers import MinLengthLogitsProcessor, MinNewTokensLengthLogitsProce
 
 
 def _without(scores: Tensor, tokens: Tensor) -> Tensor:
-    known = [token for token in tokens.flatten().tolist() if 0 <= token < scores.shape[-1]]
     scores = scores.clone()
-    scores[..., known] = -math.inf
+    for token in tokens.flatten().tolist():
+        if 0 <= token < scores.shape[-1]:
+            scores[..., token] = -math.inf
     return scores
 
 

@@ -1,0 +1,167 @@
+"""The cost or gain of each feature, against qcompile without it, in alternating rounds."""
+
+import argparse
+import copy
+import resource
+import statistics
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import engines
+import torch
+from speed import BERT, SMOL
+
+import qcompile
+from qcompile.cli import samples
+from qcompile.cli.timing import alternate, seconds_of
+from qcompile.constants.store import model_tensors
+
+
+def compare(calls, scale=None):
+    """Prints each call's time, and its speed relative to the first."""
+    for call in [*calls.values()] * 2:
+        call()
+    times = alternate(calls)
+    for name, seconds in times.items():
+        speed = (scale or {}).get(name, 1) * next(iter(times.values())) / seconds
+        print(f"  {name}: {1e3 * seconds:.2f} ms, {speed:.2f}x")
+
+
+def batch(text):
+    """Tokens per second of generate(), SmolLM2-135M."""
+    model = samples.load_model(SMOL("135M"))
+    ids, run = samples.sample_tokens(model, 8, 32, text), engines.qcompile(model, None, None)
+    compare({"batch 1": lambda: run(ids[:1].clone()), "batch 8": lambda: run(ids)}, {"batch 8": 8})
+
+
+def context(text):
+    """One step at a context of 4,096, SmolLM2-135M in bfloat16."""
+    model = qcompile.compile(samples.load_model(SMOL("135M")).bfloat16())
+    ids, calls = samples.sample_tokens(model, 1, 4096, text), {}
+    for dtype in ("auto", "int8", "fp8"):
+        cache = qcompile.KVCache(model.config, dtype)
+        model(ids, cache=cache, logits_to_keep=1)
+
+        def step(cache=cache):
+            model(ids[:, :1].clone(), cache=cache)
+            cache.length -= 1
+
+        calls[f"{dtype} cache of {cache.nbytes / 1e6:.1f} MB"] = step
+    compare(calls)
+
+
+def formats(text):
+    """Prefill of 512, then generate(), SmolLM2-360M."""
+    model = samples.load_model(SMOL("360M"))
+    ids, shared = samples.sample_tokens(model, 1, 512, text), {id(x): x for x in model.parameters()}
+    models = {
+        dtype: qcompile.compile(copy.deepcopy(model, dict(shared)), weight_dtype=dtype)
+        for dtype in ("int8", "int4", "fp8")
+    }
+    compare({name: lambda m=m: m.model(ids, use_cache=False) for name, m in models.items()})
+    compare(
+        {name: lambda m=m: engines.eager(m, None, None)(ids[:, :32]) for name, m in models.items()}
+    )
+
+
+def calibration(text):
+    """KL against float32 on 4,096 other tokens, SmolLM2-135M, calibrated on 32 x 512."""
+    model = samples.load_model(SMOL("135M"))
+    seen, other = samples.sample_tokens(model, 72, 512, text).split([32, 32, 8])[::2]
+    expected = model(other, use_cache=False).logits
+    for name, prepare in {
+        "int4, nearest": lambda: qcompile.compile(model, weight_dtype="int4"),
+        "fp8": lambda: qcompile.compile(model, weight_dtype="fp8"),
+        "int4, calibrated": lambda: qcompile.calibrate(model, seen.split(2)),
+    }.items():
+        seconds = seconds_of(prepare)
+        _, kl = samples.error_of(model, model(other, use_cache=False).logits, expected)
+        sites = [s for s in qcompile.explain(model).sites if s.shape and s.name != "lm_head"]
+        bits = 32 * sum(s.bytes_after for s in sites) / sum(s.bytes_before for s in sites)
+        print(f"  {name}: KL {kl:.4f} at {bits:.2f} bits, output layer aside; {seconds:.0f} s")
+
+
+def update(text):
+    """The extra time of the first call after a change of every weight, SmolLM2-135M."""
+    model = qcompile.compile(samples.load_model(SMOL("135M")))
+    ids, extra, peaks = samples.sample_tokens(model, 1, 8, text), [], []
+    model.generate(ids, max_new_tokens=3)
+    graphs = qcompile.explain(model).graphs
+    for step in range(200):
+        for weight in model.parameters():
+            weight.mul_(1.001 ** (-1) ** step)
+        first, second = (seconds_of(lambda: model.generate(ids, max_new_tokens=3)) for _ in "12")
+        extra.append(first - second)
+        peaks.append(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e3)
+    print(f"  median {statistics.median(extra):.3f} s, most {max(extra):.3f} s")
+    print(f"  peak memory grew {peaks[-1] - peaks[9]:.0f} MB from round 10 to 200")
+    print(f"  {qcompile.explain(model).graphs - graphs} more graphs")
+
+
+def python(code, *arguments):
+    command = [sys.executable, "-c", code, *map(str, arguments)]
+    return subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True).stdout.split()
+
+
+FIRST_RESULT = """
+import sys, time, qcompile, torch
+start = time.perf_counter()
+torch.export.load(sys.argv[1]).module()(torch.ones(1, 128, dtype=torch.long))
+print(time.perf_counter() - start)
+"""
+
+
+def exported(text):
+    """An exported program, BERT-base 1 x 128."""
+    model = samples.load_model(BERT)
+    ids, fast = samples.sample_tokens(model, 1, 128, text), torch.compile(model, backend="qcompile")
+    with tempfile.TemporaryDirectory() as folder:
+        torch.export.save(qcompile.export(model, (ids,)), path := Path(folder, "bert.pt2"))
+        print(f"  first result {float(*python(FIRST_RESULT, path)):.1f} s after the imports")
+        program = torch.export.load(path).module()
+    compare({"compiled": lambda: fast(ids), "exported": lambda: program(ids)})
+
+
+MEMORY = """
+import gc, re, sys, qcompile, torch, transformers
+def megabytes(field):
+    return int(re.search(field + r":\\s*(\\d+)", open("/proc/self/status").read())[1]) / 1e3
+qcompile.load, transformers.LlamaForCausalLM
+before = megabytes("VmRSS")
+if sys.argv[2] == "load":
+    model = qcompile.load(sys.argv[1])
+else:
+    with torch.device("meta"):
+        model = transformers.LlamaForCausalLM(transformers.AutoConfig.from_pretrained(sys.argv[1]))
+    model = torch.compile(model.eval(), backend=lambda graph, inputs: lambda *a: sys.exit(), dynamic=True)
+try:
+    with torch.no_grad():
+        model(torch.ones(1, 8, dtype=torch.long, device=model.device), use_cache=False)
+finally:
+    gc.collect()
+    print(megabytes("VmRSS") - before, megabytes("VmHWM") - before)
+"""
+
+
+def memory(text):
+    """What load and a first call add, beyond tracing alone, as a multiple of the packed size."""
+    name = SMOL("360M")
+    packed = sum({id(x): x.nbytes for _, x in model_tensors(qcompile.load(name))}.values()) / 1e6
+    loaded, traced = (map(float, python(MEMORY, name, mode)) for mode in ("load", "trace"))
+    after, peak = ((a - b) / packed for a, b in zip(loaded, traced, strict=True))
+    print(f"  SmolLM2-360M, {packed:.0f} MB: {after:.2f}x once loaded, {peak:.2f}x at the peak")
+
+
+FEATURES = {f.__name__: f for f in (batch, context, formats, calibration, update, exported, memory)}
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("features", nargs="*", metavar="FEATURE", help=", ".join(FEATURES))
+    parser.add_argument("--text", type=Path, help="a UTF-8 file to take the tokens from")
+    arguments = parser.parse_args()
+    torch.set_grad_enabled(False)
+    for feature in arguments.features or FEATURES:
+        print(f"{feature}: {FEATURES[feature].__doc__}", flush=True)
+        FEATURES[feature](arguments.text)
