@@ -135,7 +135,7 @@ if sys.argv[2] == "load":
 else:
     with torch.device("meta"):
         model = transformers.LlamaForCausalLM(transformers.AutoConfig.from_pretrained(sys.argv[1]))
-    model = torch.compile(model.eval(), backend=lambda graph, inputs: lambda *a: sys.exit(), dynamic=True)
+    model = torch.compile(model.eval(), backend=lambda *_: lambda *_: sys.exit(), dynamic=True)
 try:
     with torch.no_grad():
         model(torch.ones(1, 8, dtype=torch.long, device=model.device), use_cache=False)

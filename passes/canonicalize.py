@@ -8,6 +8,7 @@ from .attention import find_attention
 from .decompose import decompose
 from .effects import Effects
 from .linears import find_linears
+from .merged_heads import split_merged_heads
 from .patterns import apply_rules
 from .shards import localize_linears
 from .simplify import simplify
@@ -28,5 +29,6 @@ def canonicalize(graph: Graph) -> None:
     find_activations(graph, effects)
     find_linears(graph, effects)
     apply_rules(graph, [*norms.RULES, *rotaries.RULES], effects)
+    split_merged_heads(graph, effects)
     find_attention(graph, effects)
     simplify(graph)

@@ -45,7 +45,7 @@ def _localize(node: Node, x: Any, weight: Node, bias: Any) -> None:
     }
     if not all(placement in rules for placement in example(weight).placements):
         return
-    of_x, of_bias, gives = zip(*map(rules.get, example(weight).placements), strict=True)  # type: ignore[call-overload]
+    of_x, of_bias, gives = zip(*map(rules.get, example(weight).placements), strict=True)
     if any(b.is_partial() and a != b for a, b in zip(gives, wanted, strict=True)):
         return
 

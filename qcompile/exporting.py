@@ -80,7 +80,8 @@ def _use_operators(planner: Planner, inputs: dict[Node, Tensor], model: nn.Modul
     graph = planner.captured.graph
     placeholders = graph.find_nodes(op="placeholder")
     weights = [inputs[placeholders[position]] for position in planner.weights]
-    calibrated, packed, teams = calibrations(weights, model), {}, {}
+    calibrated, teams = calibrations(weights, model), {}
+    packed: dict[object, Node] = {}
     for place, route in zip(planner.places, planner.routes(weights, model), strict=True):
         node, kernel = place.node, route.kernel
         if node is None or kernel is None:
@@ -95,15 +96,16 @@ def _use_operators(planner: Planner, inputs: dict[Node, Tensor], model: nn.Modul
             product, key = product_of(node), (id(weights[place.weight]), place.view, format)
             if not kernel.stored and key not in packed:
                 weight, known = weights[place.weight], calibrated.get(place.weight)
-                bits = known and known.packed_for(weight, place.view, kernel)
+                bits = None if known is None else known.packed_for(weight, place.view, kernel)
                 with graph.inserting_after(placeholders[-1]):
                     packed[key] = graph.placeholder(f"packed_{len(packed)}")
                 packed[key].meta["path"] = f"{planner.paths[place.weight]}_packed"
                 inputs[packed[key]] = (
                     round_and_pack(place.view.of(weight), kernel.layout) if bits is None else bits
                 )
-            weight = packed.get(key, product.weight)
-            node.update_arg(1, product._replace(weight=weight, multiply=stored))
+            node.update_arg(
+                1, product._replace(weight=packed.get(key, product.weight), multiply=stored)
+            )
             teams[node] = kernel
     for node in fuse(graph, teams):
         substitute(node, torch.ops.qcompile.fused_linear.default, *encode(node.args, Node))

@@ -37,8 +37,8 @@ class Record:
     @property
     def weights(self) -> list[Tensor | None]:
         """The model's own tensors. Between calls, FSDP swaps those that ran for their shards."""
-        weights, model = [weight() for weight in self.inputs], self.model and self.model()
-        if model is not None:
+        weights = [weight() for weight in self.inputs]
+        if self.model is not None and (model := self.model()) is not None:
             held = dict(model.named_parameters(remove_duplicate=False))
             for position, name in enumerate(self._names):
                 if name in held and (shard := local_shard(held[name])) is not held[name]:

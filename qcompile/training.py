@@ -37,6 +37,6 @@ class _StraightThrough(torch.autograd.Function):
 
 def straight_through(kernel: Kernel, dtype: torch.dtype) -> Callable[..., Any]:
     def quantized_linear(x: Tensor, weight: Tensor, bias: Tensor | None, constant: Any) -> Any:
-        return _StraightThrough.apply(x, weight, bias, constant, kernel, dtype)
+        return _StraightThrough.apply(x, weight, bias, constant, kernel, dtype)  # type: ignore[no-untyped-call]
 
     return quantized_linear

@@ -38,6 +38,7 @@ ARCHITECTURES = [
     ("DistilBertModel", {"hidden_dim": 128}, 12, 2),
     ("ModernBertModel", {"pad_token_id": 0, "local_attention": 8}, 10, 2),
     ("DebertaV2Model", {}, 12, 2),
+    ("DebertaV2Model", {"relative_attention": True, "pos_att_type": ["c2p", "p2c"]}, 16, 2),
     ("T5Model", {"d_kv": 16, "d_ff": 128, "num_decoder_layers": 2}, 32, 6),
     ("BartModel", SEQ2SEQ, 32, 6),
     ("WhisperModel", SEQ2SEQ | {"num_mel_bins": 8, "max_source_positions": 20}, 32, 6),

@@ -143,7 +143,7 @@ def test_torch_compiles_own_arguments_are_accepted(settings):
 
 
 def test_the_reference_lists_each_option_with_its_default():
-    text = (Path(__file__).parents[1] / "docs" / "options.md").read_text()
+    text = (Path(__file__).parents[1] / "docs" / "options.md").read_text().split("## Reports")[0]
     rows = dict(re.findall(r"^\| `([a-z_]+)` \| (.+?) \|", text, re.MULTILINE))
     assert tuple(rows) == OPTIONS
     for name, documented in rows.items():

@@ -9,6 +9,7 @@ import transformers
 from support import FLOAT, error, rewritten, tiny
 
 import qcompile
+from qcompile import tracing
 from qcompile.serving.chunking import chunk_size, multimodal_items
 from qcompile.serving.generation import GeneratingForward
 
@@ -77,7 +78,7 @@ MODELS = {
         transformers.MistralForCausalLM, num_key_value_heads=2, sliding_window=4, **SETTINGS
     ),
     "t5": lambda: tiny(
-        transformers.T5ForConditionalGeneration, d_kv=16, d_ff=128, num_decoder_layers=3, **SEQ2SEQ
+        transformers.T5ForConditionalGeneration, d_kv=16, d_ff=128, num_decoder_layers=2, **SEQ2SEQ
     ),
 }
 
@@ -169,3 +170,46 @@ def test_a_server_takes_the_token_budget_and_warns_of_its_memory():
     with pytest.warns(UserWarning, match=r"limit of 1000 tokens, which takes 512\.0 kB"):
         manager = fast.init_continuous_batching()
     assert manager.continuous_batching_config.max_batch_tokens == qcompile.token_budget("cpu")
+
+
+def test_only_a_call_without_callbacks_skips_the_models_guards(monkeypatch):
+    """A callback changes the model halfway, which the next step must see."""
+    taken = []
+    original = tracing.shortcut
+    monkeypatch.setattr(tracing, "shortcut", lambda *a: taken.append(original(*a)) or taken[-1])
+    ids, results = torch.arange(3, 9)[None], []
+    for model in pair(llama(), **FLOAT):
+
+        def change(ids, scores, model=model):
+            if ids.shape[1] == 13:
+                model.model.layers[0].mlp.act_fn = torch.nn.Tanh()
+            return scores
+
+        plain = generate(model, ids)
+        results.append((plain, generate(model, ids, logits_processor=[change])))
+    torch.testing.assert_close(*results)
+    assert not torch.equal(*results[0])
+    assert [shortcut is not None for shortcut in taken] == [True]
+
+
+def test_a_forward_that_changes_its_model_is_followed():
+    results = []
+    for model in pair(llama(), **FLOAT):
+        model.steps = 0
+
+        def count(module, args, output, model=model):
+            model.steps += 1
+            return output * (-1 if model.steps > 6 else 1)
+
+        model.model.norm.register_forward_hook(count)
+        model(torch.arange(3, 9)[None], cache=qcompile.KVCache(model.config))
+        model.steps = 0
+        results.append(generate(model, torch.arange(3, 9)[None], max_new_tokens=9))
+    assert torch.equal(*results)
+
+
+@pytest.mark.parametrize("minimum", [{"min_new_tokens": 5}, {"min_length": 9}])
+def test_minimum_lengths_hold_as_in_eager(minimum):
+    fast, eager = pair(llama(), **FLOAT)
+    ids, settings = torch.arange(3, 9)[None], {"eos_token_id": [*range(200), 999], **minimum}
+    assert torch.equal(generate(fast, ids, **settings), generate(eager, ids, **settings))

@@ -23,9 +23,9 @@ def model():
 def test_it_continues_rightly_and_keeps_its_perplexity(model, scheme):
     tokenizer = transformers.AutoTokenizer.from_pretrained(NAME, padding_side="left")
     ids = samples.sample_tokens(model, 2, 256)
-    expected = qcompile.uncompile(model)(ids, labels=ids).loss.exp()
+    expected = float(qcompile.uncompile(model)(ids, labels=ids).loss.exp())
     qcompile.compile(model, activation_scheme=scheme)
-    assert model(ids, labels=ids).loss.exp() == pytest.approx(expected, rel=0.02)
+    assert float(model(ids, labels=ids).loss.exp()) == pytest.approx(expected, rel=0.02)
     prompts = tokenizer(list(CONTINUATIONS), return_tensors="pt", padding=True)
     new = model.generate(**prompts, max_new_tokens=4, do_sample=False)[:, -4:]
     for text, word in zip(tokenizer.batch_decode(new), CONTINUATIONS.values(), strict=True):

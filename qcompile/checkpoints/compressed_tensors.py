@@ -86,7 +86,7 @@ class CompressedTensors(Reader):
         return unrotated(f"uint{bits}", codes, scales, zeros, width, order)
 
     def _unsigned(self, name: str, shape: tuple[int, ...] | None, bits: int) -> Tensor:
-        codes = self.tensors.read(name, shape, (torch.int8,)).view(torch.uint8) + 2 ** (bits - 1)
+        codes = self.tensors.read(name, shape, (torch.int8,)).view(torch.uint8) + (1 << bits - 1)
         if int(codes.max()) >= 2**bits:
             self.tensors.fail(name, f"has values that do not fit in {bits} bits")
         return codes

@@ -29,7 +29,8 @@ class Description(NamedTuple):
 
 
 def describe(tensors: Tensors) -> Description:
-    folder, reader = tensors.folder, None
+    folder = tensors.folder
+    reader: Reader | None = None
     if own.METADATA_KEY in tensors.metadata:
         source = folder / OWN_WEIGHTS
         saved = parse_json(tensors.metadata[own.METADATA_KEY], source)

@@ -103,7 +103,8 @@ def _config_entries(model: Any) -> dict[str, Any]:
 
 def _write_own(model: Any, config: Config, folder: Path) -> None:
     """The weights' file has the configs too, so that replacing that one file replaces the save."""
-    tensors, layers = {}, {}
+    tensors: dict[str, Tensor] = {}
+    layers = {}
     for name, weight in _layers(model, config, rotated=True):
         layers[name] = {
             "format": str(weight.format),
@@ -133,7 +134,8 @@ def _write_own(model: Any, config: Config, folder: Path) -> None:
 
 
 def _write_compressed(model: Any, config: Config, folder: Path) -> None:
-    tensors, groups = {}, {}
+    tensors: dict[str, Tensor] = {}
+    groups = {}
     for name, weight in _layers(model, config, rotated=False):
         groups[name], parts = compressed_tensors.encode(name, weight)
         tensors |= {f"{name}.{part}": x.contiguous() for part, x in parts.items()}

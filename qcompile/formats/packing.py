@@ -58,7 +58,7 @@ def check_packed(packed: Tensor, layout: Layout) -> None:
 
 def join_nibbles(values: Tensor, run: int) -> Tensor:
     """Of each two runs along the rows of a matrix, the first goes to the low halves of bytes."""
-    pairs = F.pad(values, (0, -values.shape[1] % (2 * run))).unflatten(1, (-1, 2, run))
+    pairs = torch.unflatten(F.pad(values, (0, -values.shape[1] % (2 * run))), 1, (-1, 2, run))
     return (pairs[:, :, 0] | pairs[:, :, 1] << 4).flatten(1)
 
 
@@ -69,13 +69,13 @@ def split_nibbles(values: Tensor, run: int) -> Tensor:
 
 def _interleave(rows: Tensor) -> Tensor:
     """From [channels, items] to [panels, bytes], with each item of 16 channels side by side."""
-    panels = F.pad(rows, (0, 0, 0, -len(rows) % PANEL)).unflatten(0, (-1, PANEL))
+    panels = torch.unflatten(F.pad(rows, (0, 0, 0, -len(rows) % PANEL)), 0, (-1, PANEL))
     return panels.mT.contiguous().flatten(1).view(torch.uint8)
 
 
 def _items(part: Tensor, dtype: torch.dtype, rows: Tensor | slice) -> Tensor:
     """Some rows of what `_interleave` was given."""
-    panels = part.view(dtype).unflatten(1, (-1, PANEL)).mT
+    panels = torch.unflatten(part.view(dtype), 1, (-1, PANEL)).mT
     if isinstance(rows, slice):
         return panels.flatten(0, 1)[rows].contiguous()
     return panels[rows // PANEL, rows % PANEL].contiguous()

@@ -23,7 +23,7 @@ def hadamard(x: Tensor) -> Tensor:
     """
     block, distance = block_size(x.shape[-1]), 1
     # With the block's dimension outermost, each addition runs over long contiguous spans.
-    y = x.unflatten(-1, (-1, block)).movedim(-1, 0).contiguous()
+    y = torch.unflatten(x, -1, (-1, block)).movedim(-1, 0).contiguous()
     while distance < block:
         low, high = y.unflatten(0, (-1, 2, distance)).unbind(1)
         y = torch.stack([low + high, low - high], 1).flatten(0, 2)

@@ -14,7 +14,7 @@ FP8_LARGEST = 448.0
 def in_groups(x: Tensor, width: int) -> Tensor:
     """Splits the last dimension, filling the last group with zeros."""
     missing = -x.shape[-1] % width
-    return (F.pad(x, (0, missing)) if missing else x).unflatten(-1, (-1, width))
+    return torch.unflatten(F.pad(x, (0, missing)) if missing else x, -1, (-1, width))
 
 
 def to_code_basis(weight: Tensor, format: Format) -> Tensor:

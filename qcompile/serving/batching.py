@@ -98,7 +98,7 @@ def run_split(
     ):
         if new > 0:
             rectangles[new, total if new > 1 else None].append(row)
-    logits = {}
+    logits: dict[int, Tensor] = {}
     for (new, _), rows in rectangles.items():
         lengths = totals[rows]
         total = int(lengths.max())

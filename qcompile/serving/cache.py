@@ -204,7 +204,7 @@ class KVCache(Cache):
             self.pool = Pool(_resized(pages.view(dtype), len(pages), count), scales, table)
 
     @property
-    def layers(self) -> list["_Layer"]:
+    def layers(self) -> list[Any]:
         return [_Layer(self, index) for index in range(self.layer_count)]
 
     @layers.setter

@@ -123,17 +123,16 @@ class GeneratingForward(CompiledForward):
     def _probe(self, kwargs: dict[str, Any]) -> tuple[int, ...] | None:
         """Runs one token, since configs have no common way to state what a layer caches."""
         model, inputs = self.module, {}
-        own = cache = dynamic_cache(model.config)
+        own: Any = dynamic_cache(model.config)
+        cache, batch = own, 1
         if not pageable_layers(own) or "cache" not in inspect.signature(self).parameters:
             return ()
         if model.config.is_encoder_decoder:
             if (encoded := kwargs.get("encoder_outputs")) is None:
                 return None
             cache = EncoderDecoderCache(own, dynamic_cache(model.config))
-            inputs["encoder_outputs"] = encoded
-        ids = torch.zeros(
-            len(encoded[0]) if inputs else 1, 1, dtype=torch.long, device=model.device
-        )
+            inputs["encoder_outputs"], batch = encoded, len(encoded[0])
+        ids = torch.zeros(batch, 1, dtype=torch.long, device=model.device)
         inputs["decoder_input_ids" if inputs else "input_ids"] = ids
         with suspended(), torch.no_grad(), torch.random.fork_rng([]):
             self.as_written(**inputs, cache=cache, use_cache=True)

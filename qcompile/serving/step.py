@@ -51,7 +51,8 @@ class Step(Cache):
         keys, values = torch.ops.qcompile.cache_read(*cache, self.total, value_states.dtype)
         self.written += (layer_idx,)
         if key_states.requires_grad or value_states.requires_grad:
-            return _NoBackward.apply(keys, key_states), _NoBackward.apply(values, value_states)
+            guarded: Any = _NoBackward.apply
+            return guarded(keys, key_states), guarded(values, value_states)
         return keys, values
 
     def get_seq_length(self, layer_idx: int = 0) -> int:
