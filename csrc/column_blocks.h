@@ -81,20 +81,14 @@ class GroupedBlock {
         ahead_(ahead),
         ahead_step_(ceil_div(layout_.panel_size, lines() * input.group_count)),
         bias_(bias_of(product, panels, frame)),
-        scales_(workspace_.take<GroupScale>(layout_.groups * kTileVectors)) {
-    const GroupedLayout layout = layout_;
-    for (Index v = 0; v < count_ * kPanelVectors; ++v) {
-      for (Index group = 0; group < layout.groups; ++group)
-        scales_[group * kTileVectors + v] = GroupScale::at(layout, panels_, group, v * kLanes);
-    }
-  }
+        scales_(workspace_.take<GroupScale>(layout_.groups * kTileVectors)) {}
 
   QCOMPILE_INLINE void multiply_group(Index index) {
     const auto& group = input_.groups[index];
     const char* ahead = ahead_ + index * ahead_step_ * lines();
     multiply_grouped(group.rows, count_,
                      {layout_, input_.codes + group.first_row * input_.stride, input_.stride,
-                      panels_, scales_, totals_, ahead, ahead_step_},
+                      panels_, scales_, index == 0, totals_, ahead, ahead_step_},
                      EachTileShape{});
   }
 

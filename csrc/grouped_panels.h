@@ -32,6 +32,10 @@ struct UnsignedCodes {
   }
 };
 
+#ifndef QCOMPILE_HAS_BFLOAT16
+constexpr float kFp8Unit = 1;
+#endif
+
 struct Fp8Codes : HalfDot {
   using Left = Element;
   static constexpr int kParts = 4 / kPerWord;
@@ -120,7 +124,7 @@ struct GroupScale {
     const Floats scale = with_float_element(layout.format.scale_type, [&](auto element) {
       return element.load(scales + (group * kPanelWidth + lane) * element.kSize);
     });
-    if (layout.is_fp8()) return {scale, Floats{}};
+    if (layout.is_fp8()) return {scale * kFp8Unit, Floats{}};
     const char* const zeros = scales + layout.scales_size + lane;
     if (layout.bits == 4)
       return {scale, to_floats(load_bytes(zeros + group / 2 * kPanelWidth) >> group % 2 * 4 & 15)};
@@ -134,7 +138,9 @@ struct GroupedTile {
   const char* left;
   Index left_stride;
   const char* panels;
-  const GroupScale* scales;  // [group][kTileVectors]
+  GroupScale* scales;  // [group][kTileVectors]
+  // The first tile fills `scales` as it goes, while memory is kept busy.
+  bool is_first;
   Floats (*totals)[kTileVectors];
   const char* ahead;  // Panels to fetch meanwhile, advancing `ahead_step` bytes per line.
   Index ahead_step;
@@ -155,7 +161,12 @@ void multiply_grouped_tile(const GroupedTile& tile) {
   const char *left = tile.left, *span = left + layout.left_size, *ahead = tile.ahead;
   const char *line = tile.panels, *group_end = line + group_size;
   const char* const last = line + layout.codes_size;
-  for (const GroupScale* scales = tile.scales; line != last; span += sizeof(Span)) {
+  for (Index group = 0; line != last; span += sizeof(Span)) {
+    GroupScale* const scales = tile.scales + group * kTileVectors;
+    if (tile.is_first && line + group_size == group_end) {
+      for (int v = 0; v < kVectors; ++v)
+        scales[v] = GroupScale::at(layout, tile.panels, group, v * kLanes);
+    }
     Sums sums[kRows][kVectors] = {};
     const char* const end = line + std::min<Index>(span_size, last - line);
     do {
@@ -186,7 +197,7 @@ void multiply_grouped_tile(const GroupedTile& tile) {
       }
     }
     if (line == group_end) {
-      scales += kTileVectors;
+      ++group;
       group_end += group_size;
     }
   }

@@ -37,10 +37,12 @@ class _Found(NamedTuple):
 
 
 def attention_site(node: Node) -> AttentionSite:
-    query, keys, _, _ = node.args
+    query, keys, scores, _ = node.args
+    assert isinstance(scores, nodes.Scores)
     assert isinstance(query, nodes.Heads)
     cache = dtype(keys.pages) if isinstance(keys, nodes.Pages) else None
-    return AttentionSite(shape(query.tensor)[-1], shape(node)[-1], dtype(node), cache)
+    masked = not scores.from_end or scores.bias is not None or scores.keep is not None
+    return AttentionSite(shape(query.tensor)[-1], shape(node)[-1], dtype(node), cache, masked)
 
 
 def nearest_weight(node: Node) -> Node | None:

@@ -38,6 +38,8 @@ class AttentionSite:
     input_dtype: torch.dtype = torch.float32
     cache_dtype: torch.dtype | None = None
     """The type of the pages, if the keys and values come from a paged cache."""
+    masked: bool = False
+    """Whether it hides other keys than those after each query, counted from the end."""
 
 
 Site = LinearSite | AttentionSite

@@ -23,7 +23,11 @@ FindModel = Callable[[], nn.Module | None]
 
 
 def compile_graph(
-    module: GraphModule, inputs: list[Any], config: Config, model: FindModel
+    module: GraphModule,
+    inputs: list[Any],
+    config: Config,
+    model: FindModel,
+    mode: str | None = None,
 ) -> Callable[..., Any]:
     captured, original = capture(module, inputs), as_written(module)
     reason = why_not_rewritable(captured.graph)
@@ -39,7 +43,7 @@ def compile_graph(
             _warn_of_gradients()
     if reason is None:
         canonicalize(captured.graph)
-    return Binder(Planner(captured, config, reason), original, model, as_trained)
+    return Binder(Planner(captured, config, reason, mode), original, model, as_trained)
 
 
 def _quantizes_training(config: Config, inputs: list[Any]) -> bool:
@@ -86,7 +90,7 @@ class NamedBackend:
         options: Mapping[str, Any] | None = None,
         mode: str | None = None,
     ) -> Callable[..., Any]:
-        """`mode` tunes Inductor, and has nothing to change here."""
+        """`mode` goes to Inductor, which takes part only on a GPU."""
         if self._environment is None:
             self._environment = Config()
             reset_with_dynamo(self)
@@ -94,7 +98,7 @@ class NamedBackend:
         if config.disable:
             return as_written(module)
         set_log_level(config)
-        return compile_graph(module, inputs, config, running_module)
+        return compile_graph(module, inputs, config, running_module, mode)
 
     def reset(self) -> None:
         """Called by `torch.compiler.reset()`."""

@@ -129,46 +129,78 @@ def _record_calls(
 def _calibrate_blocks(
     calls: Mapping[nn.Module, list[_Call]], layouts: Mapping[nn.Module, Layout]
 ) -> dict[nn.Module, Calibration]:
-    """Carries each batch through both the float model and the model as it is quantized so far."""
+    """Carries each batch through both the float model and the model as it is quantized so far.
+
+    Layers take turns even within a block, or two of them would make up for the same error.
+    """
     found: dict[nn.Module, Calibration] = {}
     exact: list[Any] = []
     disturbed: list[Any] = []
     for block, own in tqdm(calls.items(), "qcompile: calibrating blocks"):
-        layers = {layer: name for name, layer in block.named_modules() if layer in layouts}
-        moments: dict[nn.Module, Moments] = defaultdict(Moments)
-        results = []
-        for i, call in enumerate(own):
-            result, exact_inputs = _run(block, call, exact, i, layers)
-            inputs = _run(block, call, disturbed, i, layers)[1] if call.is_chained else exact_inputs
-            results.append(result)
-            for layer, seen in inputs.items():
-                # An expert may get other tokens in the two models, and then they do not pair up.
-                paired = [x.shape for x in seen] == [x.shape for x in exact_inputs[layer]]
-                for x, exact_x in zip(seen, exact_inputs[layer] if paired else seen, strict=True):
-                    moments[layer].add(x, exact_x if x.dim() > 2 or block is layer else x)
-        rounded = {}
-        for layer, moment in moments.items():
-            found[layer], rounded[f"{layers[layer]}.weight".lstrip(".")] = _round(
-                layer, moment, layouts[layer]
-            )
-        disturbed = [_run(block, call, disturbed, i, (), rounded)[0] for i, call in enumerate(own)]
+        names = {layer: name for name, layer in block.named_modules() if layer in layouts}
+        rounded: dict[str, Tensor] = {}
+        with _sharing_inputs(names) as stages:
+            results = [_run(block, call, exact, i, {}) for i, call in enumerate(own)]
+        for first, layers in stages.items():
+            moments = Moments()
+            for i, call in enumerate(own):
+                if (x := _input_of(first, block, call, disturbed, i, rounded)) is not None:
+                    # An expert's rows are other tokens in the two models, and do not pair up.
+                    pairs = x.dim() > 2 or block is first
+                    exact_x = _input_of(first, block, call, exact, i, {}) if pairs else None
+                    moments.add(
+                        x, exact_x if exact_x is not None and exact_x.shape == x.shape else x
+                    )
+            for layer in layers if isinstance(moments.own, Tensor) else ():
+                name = f"{names[layer]}.weight".lstrip(".")
+                found[layer], rounded[name] = _round(layer, moments, layouts[layer])
+        disturbed = [_run(block, call, disturbed, i, rounded) for i, call in enumerate(own)]
         exact = results
     return found
 
 
-def _run(
-    block: nn.Module, call: _Call, previous: list[Any], index: int,
-    layers: Iterable[nn.Module], weights: dict[str, Tensor] | None = None,
-) -> tuple[Any, dict[nn.Module, list[Tensor]]]:  # fmt: skip
-    """The block's result, and the inputs of each of `layers`."""
-    inputs: dict[nn.Module, list[Tensor]] = defaultdict(list)
-    args = (previous[index], *call.args) if call.is_chained else call.args
-    args = tuple(x.clone() if i == 0 and isinstance(x, Tensor) else x for i, x in enumerate(args))
+@contextlib.contextmanager
+def _sharing_inputs(layers: Iterable[nn.Module]) -> Iterator[dict[nn.Module, list[nn.Module]]]:
+    """Gathers the layers that run, in order, each under the first that gets the same tensor."""
+    stages: dict[nn.Module, list[nn.Module]] = {}
+    last: tuple[Any, Any] = None, None
+
+    def note(layer: nn.Module, args: tuple[Any, ...]) -> None:
+        nonlocal last
+        if not any(layer in stage for stage in stages.values()):
+            last = last if last[0] is args[0] else (args[0], layer)
+            stages.setdefault(last[1], []).append(layer)
+
     with contextlib.ExitStack() as hooks:
         for layer in layers:
-            hook = layer.register_forward_pre_hook(lambda m, x: inputs[m].append(x[0].clone()))
-            hooks.enter_context(hook)
-        return _first(torch.func.functional_call(block, weights or {}, args, call.kwargs)), inputs
+            hooks.enter_context(layer.register_forward_pre_hook(note))
+        yield stages
+
+
+def _run(
+    block: nn.Module, call: _Call, previous: list[Any], index: int, weights: dict[str, Tensor]
+) -> Any:
+    args = (previous[index], *call.args) if call.is_chained else call.args
+    args = tuple(x.clone() if i == 0 and isinstance(x, Tensor) else x for i, x in enumerate(args))
+    return _first(torch.func.functional_call(block, weights, args, call.kwargs))
+
+
+class _Reached(Exception):
+    """Ends a block's run at a layer, with that layer's input."""
+
+
+def _input_of(layer: nn.Module, *run: Any) -> Any:
+    """None if `_run` with these arguments does not call the layer."""
+
+    def stop(_: nn.Module, args: tuple[Any, ...]) -> None:
+        raise _Reached(args[0])
+
+    with layer.register_forward_pre_hook(stop):
+        try:
+            _run(*run)
+        except _Reached as reached:
+            return reached.args[0]
+    return None
 
 
 def _round(layer: nn.Module, moments: Moments, layout: Layout) -> tuple[Calibration, Tensor]:

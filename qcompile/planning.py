@@ -53,7 +53,14 @@ class Plan:
 
 
 class Planner:
-    def __init__(self, captured: Captured, config: Config, reason_to_leave: str | None) -> None:
+    def __init__(
+        self,
+        captured: Captured,
+        config: Config,
+        reason_to_leave: str | None,
+        mode: str | None = None,
+    ) -> None:
+        self._mode = mode
         self.captured = captured
         self.config = config
         self.reason_to_leave = reason_to_leave
@@ -172,7 +179,7 @@ class Planner:
                     constant = graph.placeholder(f"constant_{i}") if i in folds else None
                     self._use_kernel(sites[i], kernel, constant)
         kernels = {} if self.captured.for_training else kernels | fuse(graph, kernels)
-        return Plan(routes, folds, lower(self.captured.root, graph, kernels))
+        return Plan(routes, folds, lower(self.captured.root, graph, kernels, self._mode))
 
     def _use_kernel(self, site: Node, kernel: Kernel, constant: Node | None) -> None:
         """Without a constant, the kernel reads the packed weight that the model holds."""

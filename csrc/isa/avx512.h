@@ -62,15 +62,18 @@ QCOMPILE_INLINE Ints pair_bfloat16(Floats even, Floats odd) {
   return Ints(_mm512_permutexvar_epi16(__m512i(order), __m512i(_mm512_cvtne2ps_pbh(odd, even))));
 }
 
-// Widens the even or the odd bytes, which are finite e4m3 codes.
+// Widens the even or the odd bytes, which are finite e4m3 codes, and divides by kFp8Unit. That
+// makes the exponent's bias a multiple of 16, which needs no addition.
+constexpr float kFp8Unit = 256;
 QCOMPILE_INLINE Ints fp8_to_bfloat16(Ints codes, bool odd) {
   const __m512i high = odd ? __m512i(codes) : _mm512_slli_epi16(__m512i(codes), 8);
-  const __m512i low = odd ? _mm512_srli_epi16(__m512i(codes), 8) : __m512i(codes);
-  const Ints normal = (Ints(_mm512_srli_epi16(high, 4)) & 0x07f007f0) + (120 << 7) * 0x10001;
-  const Ints subnormals = {0x3b000000, 0x3bc03b80, 0x3c203c00, 0x3c603c40};
+  const Words normal = (Words(_mm512_srai_epi16(high, 4)) & 0x87f087f0) | (112 << 7) * 0x10001;
   const __mmask32 is_subnormal = _mm512_testn_epi16_mask(high, _mm512_set1_epi16(0x7800));
-  const __m512i magnitude =
-      _mm512_mask_permutexvar_epi16(__m512i(normal), is_subnormal, low, __m512i(subnormals));
+  // About one weight in 10,000 is that small.
+  if (__builtin_expect(_kortestz_mask32_u8(is_subnormal, is_subnormal), 1)) return Ints(normal);
+  const Ints subnormals = {0x37000000, 0x37c03780, 0x38203800, 0x38603840};
+  const __m512i magnitude = _mm512_mask_permutexvar_epi16(
+      __m512i(normal), is_subnormal, _mm512_srli_epi16(high, 8), __m512i(subnormals));
   return Ints(Words(magnitude) | (Words(high) & 0x80008000));
 }
 #endif

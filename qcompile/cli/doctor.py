@@ -1,7 +1,6 @@
 """`qcompile doctor`: versions, CPU features, and which kernels can run here."""
 
 import argparse
-import importlib.metadata
 import os
 import platform
 from typing import Any
@@ -9,15 +8,9 @@ from typing import Any
 import torch
 
 from ..config import VARIABLES, Config
+from ..kernels.libraries import LIBRARIES, version_of
 from ..kernels.registry import all_kernels, describe
 from ..report import table
-
-
-def _version(package: str) -> str | None:
-    try:
-        return importlib.metadata.version(package)
-    except importlib.metadata.PackageNotFoundError:
-        return None
 
 
 def run(arguments: argparse.Namespace) -> tuple[Any, str]:
@@ -25,7 +18,8 @@ def run(arguments: argparse.Namespace) -> tuple[Any, str]:
     cpu = describe(torch.device("cpu"), isa_cap)
     versions = {"python": platform.python_version()}
     versions |= {
-        name: _version(name) or "not installed" for name in ("qcompile", "torch", "transformers")
+        name: version_of(name) or "not installed"
+        for name in ("qcompile", "transformers", *LIBRARIES)
     }
     refusals = {
         kernel.name: kernel.is_supported(describe(torch.device(kernel.device_type), isa_cap))

@@ -1,7 +1,7 @@
 """One constant per weight and kernel config, shared by every graph."""
 
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -35,7 +35,7 @@ class Folded:
 
     @property
     def nbytes(self) -> int:
-        return sum(leaf.nbytes for leaf in tree_leaves(self.constant) if isinstance(leaf, Tensor))
+        return sum(getattr(leaf, "nbytes", 0) for leaf in tree_leaves(self.constant))
 
     def release(self) -> None:
         for user in list(self.users):
@@ -48,6 +48,7 @@ class Folded:
         weight = self.view.of(parameter)
         # Saving a model clears the mark too, and most updates leave some weights alone.
         if (content := content_hash(weight)) != self.content:
+            captured = self.constant if self.kernel.keeps_addresses else None
             self.release()
             kernel, known = self.kernel, self.calibration
             packed = None if known is None else known.packed_for(parameter, self.view, kernel)
@@ -55,6 +56,10 @@ class Folded:
                 self.constant = kernel.adopt(packed)
             else:
                 self.constant = self._fold(weight, content)
+            if captured is not None:
+                with torch.inference_mode():
+                    tree_map_only(Tensor, _copier(self.constant), captured)
+                self.constant = captured
             self.content = content
         self.generation = watch.generation
 
@@ -79,6 +84,11 @@ class Folded:
 
         with torch.no_grad(), torch.autocast(weight.device.type, enabled=False):
             return tree_map_only(Tensor, owned, self.kernel.prepare(weight))
+
+
+def _copier(source: Any) -> Callable[[Tensor], Tensor]:
+    tensors = (leaf for leaf in tree_leaves(source) if isinstance(leaf, Tensor))
+    return lambda target: target.copy_(next(tensors))
 
 
 def _place(parameter: Tensor) -> tuple[object, ...]:

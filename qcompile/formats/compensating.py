@@ -25,6 +25,10 @@ class Moments:
 
     def add(self, disturbed: Tensor, exact: Tensor) -> None:
         disturbed, exact = (x.reshape(-1, x.shape[-1]).float() for x in (disturbed, exact))
+        # A few tokens are a thousand times the rest, and would leave them no say.
+        norms = exact.norm(dim=1, keepdim=True)
+        shares = (3 * norms.median() / norms).nan_to_num(1).clamp(1e-3, 1)
+        disturbed, exact = disturbed * shares, exact * shares
         self.own = disturbed.T @ disturbed + self.own
         self.mixed = exact.T @ disturbed + self.mixed
 

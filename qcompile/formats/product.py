@@ -17,14 +17,19 @@ def activation_span(format: Format) -> int:
     return format.group_size if format.rotated and format.group_size in (64, 128) else 32
 
 
+def arranged(x: Tensor, format: Format, order: Tensor | None) -> Tensor:
+    """An input in float32, with its channels as those of the codes."""
+    x = x if order is None else x[..., order]
+    return rotate(x) if format.rotated else pad(x.float())
+
+
 def rounded_input(x: Tensor, weight: Quantized, activation_scheme: str) -> Tensor:
     """The float32 values that multiply the columns of the codes."""
     format = weight.format
     if format == INT8:
         codes, remainders, steps = int8.quantize_tokens(x, int8.WIDE_PEAK[activation_scheme])
         return (codes + remainders / int8.REMAINDER_STEPS) * steps
-    x = x if weight.order is None else x[..., weight.order]
-    x = rotate(x) if format.rotated else pad(x.float())
+    x = arranged(x, format, weight.order)
     if activation_scheme == "none":
         return x
     spans = in_groups(x, activation_span(format))

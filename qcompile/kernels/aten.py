@@ -1,5 +1,7 @@
 """Kernels made of torch's own operators, for when the native ones cannot run."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -14,17 +16,17 @@ class AtenInt8(QuantizedKernel):
     def lay_out(self, weight: Quantized) -> tuple[Tensor, Tensor]:
         return weight.codes, weight.scales.squeeze(1)
 
-    def __call__(self, x: Tensor, constant: tuple[Tensor, Tensor], bias: Tensor | None) -> Tensor:
-        codes, scales = constant
+    def multiply(self, codes: Tensor, constant: tuple[Tensor, Tensor]) -> Tensor:
+        return torch._int_mm(codes, constant[0].T) * constant[1]
+
+    def __call__(self, x: Tensor, constant: Any, bias: Tensor | None) -> Tensor:
         tokens = int8.quantize_tokens(x.reshape(-1, x.shape[-1]), self.wide_peak)
-        y = torch._int_mm(tokens.codes, codes.T) * scales
+        y = self.multiply(tokens.codes, constant)
         wide = tokens.remainders.any(-1).nonzero().squeeze(-1)
         if len(wide):
-            y[wide] += (
-                torch._int_mm(tokens.remainders[wide], codes.T) * scales / int8.REMAINDER_STEPS
-            )
+            y[wide] += self.multiply(tokens.remainders[wide], constant) / int8.REMAINDER_STEPS
         y *= tokens.steps
-        return (y if bias is None else y + bias).view(*x.shape[:-1], len(codes))
+        return (y if bias is None else y + bias).view(*x.shape[:-1], y.shape[-1])
 
 
 class AtenGrouped(PackedKernel):

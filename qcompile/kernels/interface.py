@@ -3,13 +3,13 @@
 import hashlib
 import json
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NewType
 
 import torch
 from torch import Tensor
 
-from ..passes.sites import Heads, LinearSite, Pages, Scores, Site
+from ..passes.sites import AttentionSite, Heads, LinearSite, Pages, Scores, Site
 
 Refusal = NewType("Refusal", str)
 """Why a kernel cannot be used, with the values that decide it."""
@@ -29,6 +29,8 @@ class Device:
     isa_cap: str | None = None
     native_error: str | None = None
     """Why the native module did not load."""
+    libraries: Mapping[str, str] = field(default_factory=dict)
+    """The version of each provider's library that is installed, and of torch."""
 
 
 class Kernel:
@@ -46,6 +48,8 @@ class Kernel:
     """To be raised whenever `prepare`'s bytes or the results change."""
     folds: bool = True
     """False for a kernel that reads the model's own weight and has no constant."""
+    keeps_addresses: bool = False
+    """Whether a new constant is copied into the old one, which a CUDA graph may have captured."""
 
     def is_supported(self, device: Device) -> Refusal | None:
         """Refuses for want of hardware or a library."""
@@ -98,6 +102,12 @@ def refuse_dtype(site: Site) -> Refusal | None:
     for dtype in dtypes:
         if dtype not in FLOATS:
             return Refusal(f"needs float32, bfloat16 or float16, got {dtype}")
+    return None
+
+
+def refuse_float_cache(site: AttentionSite) -> Refusal | None:
+    if site.cache_dtype is None or site.cache_dtype in FLOATS:
+        return Refusal("needs an 8-bit paged cache; the device's own attention serves the rest")
     return None
 
 

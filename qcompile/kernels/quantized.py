@@ -85,6 +85,14 @@ class QuantizedKernel(Kernel):
         return digest([super().config_hash, self._identity, shape])
 
 
+class WeightOnlyKernel(QuantizedKernel):
+    """Never rounds its input, which is at least as accurate as either scheme asks."""
+
+    def __init__(self, name: str, codes: str) -> None:
+        QuantizedKernel.__init__(self, name, codes, "none")
+        self.policy = {"weight_dtype": self.policy["weight_dtype"]}
+
+
 class PackedKernel(QuantizedKernel):
     """Its constant is the bytes of `formats.packing`, so it reads a stored weight in place."""
 

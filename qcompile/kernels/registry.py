@@ -1,14 +1,18 @@
 """Each device's kernels, in order of preference."""
 
+import sys
+from dataclasses import replace
 from typing import Any
 
 import torch
 
-from . import aten, cpu
+from . import aten, cpu, ipex, libraries, onednn, triton, xla
 from .cpu.native import describe_cpu
 from .interface import Device, Kernel
 
-_KERNELS: list[Kernel] = [*cpu.KERNELS, *aten.KERNELS]
+_KERNELS: list[Kernel] = [
+    kernel for provider in (cpu, aten, onednn, ipex, triton, xla) for kernel in provider.KERNELS
+]
 _REQUIRED = ("name", "is_supported", "can_implement", "prepare", "__call__")
 
 
@@ -44,4 +48,10 @@ def all_kernels() -> list[Kernel]:
 
 
 def describe(device: torch.device, isa_cap: str | None) -> Device:
-    return describe_cpu(isa_cap) if device.type == "cpu" else Device(device.type)
+    found = describe_cpu(isa_cap) if device.type == "cpu" else Device(device.type)
+    if device.type == "cuda" and torch.cuda.is_available() and not torch.version.hip:
+        found = replace(found, capability=torch.cuda.get_device_capability(device))
+    # Importing torch_xla changes Dynamo's settings, and whoever has its tensors has done so.
+    if device.type == "xla" and "torch_xla.core.xla_model" in sys.modules:
+        found = replace(found, name=sys.modules["torch_xla.core.xla_model"].xla_device_kind())
+    return replace(found, libraries=libraries.installed())

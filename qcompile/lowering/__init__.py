@@ -7,24 +7,35 @@ from torch.fx import Graph, GraphModule, Node, map_arg
 
 from ..kernels.interface import Kernel
 from ..passes.editing import erase_unused
-from ..passes.nodes import CANONICAL
+from ..passes.nodes import CANONICAL, attention
 from .grouping import group_native_nodes
+from .handing_over import COMPILERS, hand_over
 
 
-def lower(root: GraphModule, graph: Graph, kernels: Mapping[Node, Kernel]) -> Callable[..., Any]:
-    """Native nodes become programs. Any other canonical node runs as the function that it is."""
+def lower(
+    root: GraphModule, graph: Graph, kernels: Mapping[Node, Kernel], mode: str | None = None
+) -> Callable[..., Any]:
+    """Native nodes become programs. Any other canonical node runs as the function that it is.
+
+    `mode` is that of `torch.compile`, for Inductor.
+    """
     erase_unused(reversed(graph.nodes))
     group_native_nodes(graph, kernels)
+    own = set()
     for node in graph.nodes:
         if node.target in CANONICAL:
-            _take_plain_arguments(node)
+            has_kernel = node.target is attention and node in kernels
+            _take_plain_arguments(node, kernels[node].attend if has_kernel else node.target)
+            own.add(node.target)
+    backends = {COMPILERS.get(kernel.device_type) for kernel in kernels.values()}
+    if len(backends) == 1 and (backend := backends.pop()) is not None:
+        return hand_over(root, graph, own, backend, mode)
     return GraphModule(root, graph).forward
 
 
-def _take_plain_arguments(node: Node) -> None:
+def _take_plain_arguments(node: Node, function: Callable[..., Any]) -> None:
     """Generated code cannot spell a canonical node's settings, so a closure holds them."""
-    function, template, sources = node.target, node.args, node.all_input_nodes
-    assert callable(function)
+    template, sources = node.args, node.all_input_nodes
 
     def run(*values: Any) -> Any:
         return function(*map_arg(template, dict(zip(sources, values, strict=True)).__getitem__))

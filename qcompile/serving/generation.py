@@ -13,7 +13,7 @@ from ..config import Config
 from ..forward import CompiledForward, suspended
 from ..kernels.interface import FLOATS
 from ..tracing import unchanged_model
-from . import batching, min_length
+from . import batching, buckets, min_length
 from .cache import Geometry, KVCache, dynamic_cache, pageable_layers
 from .chunking import chunk_size, multimodal_items, step_budget
 from .step import Step
@@ -88,8 +88,11 @@ class GeneratingForward(CompiledForward):
         if tokens is None or geometry is None:
             return super().run((), kwargs)
         step = own.begin(*tokens.shape[:2], geometry)
+        total = step.total
+        if geometry.device.type == "xla" and buckets.can_pad(self.module.config, kwargs):
+            step, kwargs = buckets.padded(step, kwargs)
         output = self._run_step(step, kwargs)
-        own.length = step.total
+        own.length = total
         if isinstance(output, tuple):
             return tuple(cache if _own_cache(item) is step else item for item in output)
         if output.get("cache") is not None:
@@ -169,7 +172,7 @@ class GeneratingForward(CompiledForward):
         if given or cache is None or generation_config.cache_implementation is not None:
             return
         wanted = options.kv_cache_dtype != "auto"
-        if not wanted and self.module.device.type != "cpu":
+        if not wanted and self.module.device.type not in ("cpu", "xla"):
             return
         is_plain = type(_own_cache(cache)) is DynamicCache
         if is_plain and self._geometry(model_kwargs, next(self.module.parameters())):
@@ -177,6 +180,8 @@ class GeneratingForward(CompiledForward):
             limit = options.max_model_len
             if limit is None and not generation_config.return_dict_in_generate:
                 limit = max_cache_length + 1
+                if self.module.device.type == "xla":
+                    limit = 2 * buckets.bucket(limit)
             own = KVCache(self.module.config, options.kv_cache_dtype, limit)
             model_kwargs["cache"] = _with_own_cache(cache, own)
         elif wanted:

@@ -1,0 +1,110 @@
+"""Weight-only products in Intel's extension for PyTorch."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ..formats import packing, product
+from ..formats.format import Quantized
+from ..passes.sites import LinearSite
+from .interface import Device, Refusal
+from .libraries import load_operator, refuse_extension
+from .quantized import QuantizedKernel, WeightOnlyKernel
+
+_LIBRARY = "intel_extension_for_pytorch"
+
+
+@dataclass(frozen=True)
+class _Prepacked:
+    context: Any
+    """Owns the repacked weight."""
+    order: Tensor | None
+    nbytes: int
+
+
+class IpexLinear(WeightOnlyKernel):
+    def is_supported(self, device: Device) -> Refusal | None:
+        return refuse_extension(device, _LIBRARY, "ipex")
+
+    def bind(self, site: LinearSite) -> QuantizedKernel:
+        is_cpu = self.device_type == "cpu"
+        load_operator(_LIBRARY, "torch_ipex.ipex_woq_linear" if is_cpu else "torch_ipex.mm_int4")
+        return super().bind(site)
+
+    def __call__(self, x: Tensor, constant: _Prepacked, bias: Tensor | None) -> Tensor:
+        rows = product.arranged(x.reshape(-1, x.shape[-1]), self.layout.format, constant.order)
+        y = self.multiply(rows, constant.context)[:, : self.layout.out_features]
+        return (y if bias is None else y + bias).reshape(*x.shape[:-1], y.shape[-1])
+
+    def multiply(self, rows: Tensor, context: Any) -> Tensor:
+        raise NotImplementedError
+
+
+class IpexInt4(IpexLinear):
+    def __init__(self, name: str, device_type: str) -> None:
+        super().__init__(name, "uint4")
+        self.device_type = device_type
+
+    def can_implement(self, site: LinearSite) -> Refusal | None:
+        if self.device_type == "xpu" and site.input_dtype is not torch.float16:
+            return Refusal(f"needs float16 activations, got {site.input_dtype}")
+        return super().can_implement(site)
+
+    def lay_out(self, weight: Quantized) -> _Prepacked:
+        from intel_extension_for_pytorch.llm.quantization import (
+            IPEXWeightOnlyQuantizedLinear,
+            QuantMethod,
+        )
+
+        format, in_features, codes, scales, zeros, order = weight
+        assert zeros is not None
+        # Its kernels take whole blocks of output channels.
+        codes, scales, zeros = (F.pad(x, (0, 0, 0, -len(x) % 64)) for x in (codes, scales, zeros))
+        dtype = torch.float32 if self.device_type == "cpu" else torch.float16
+        parts = _awq_words(codes), scales.T.to(dtype).contiguous(), _awq_words(zeros)
+        layer = IPEXWeightOnlyQuantizedLinear.from_weight(
+            *parts, codes.shape[1], len(codes),
+            group_size=format.group_width(in_features), quant_method=QuantMethod.AWQ_GEMM,
+        )  # fmt: skip
+        return _Prepacked(layer, order, sum(part.nbytes for part in parts))
+
+    def multiply(self, rows: Tensor, context: Any) -> Tensor:
+        y: Tensor = context(rows if self.device_type == "cpu" else rows.half())
+        return y
+
+
+def _awq_words(fields: Tensor) -> Tensor:
+    """[inputs, outputs / 8], with the channels 0, 2, 4, 6, 1, 3, 5, 7 in each word."""
+    shuffled = fields.T.reshape(fields.shape[1], -1, 4, 2).mT.flatten(1)
+    return packing.join_nibbles(shuffled, 1).contiguous().view(torch.int32)
+
+
+class IpexInt8(IpexLinear):
+    def lay_out(self, weight: Quantized) -> _Prepacked:
+        from intel_extension_for_pytorch.quantization import WoqWeightDtype
+
+        format, in_features, codes, scales, zeros, order = weight
+        if zeros is not None:
+            codes, zeros = (codes ^ 128).view(torch.int8), zeros.float() - 128
+        width, scales = format.group_width(in_features), scales.float()
+        if width == codes.shape[1]:
+            width, scales, zeros = -1, scales[:, 0], None if zeros is None else zeros[:, 0]
+        context = torch.ops.ipex_prepack.weight_only_qlinear_prepack(
+            codes, WoqWeightDtype.INT8, codes.shape, scales, zeros, None, None, None, width, 0, 0,
+            False,
+        )  # fmt: skip
+        return _Prepacked(context, order, codes.nbytes + scales.nbytes)
+
+    def multiply(self, rows: Tensor, context: Any) -> Tensor:
+        y: Tensor = torch.ops.torch_ipex.ipex_woq_linear(rows, context.get_data_handle())
+        return y
+
+
+KERNELS = [
+    IpexInt4("ipex_{}", "cpu"),
+    *(IpexInt8("ipex_{}", codes) for codes in ("int8", "uint8")),
+    IpexInt4("ipex_{}_xpu", "xpu"),
+]

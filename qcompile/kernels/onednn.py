@@ -1,0 +1,46 @@
+"""int8 products in oneDNN, which torch ships and which uses AMX where the CPU has it."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from ..formats.format import Quantized
+from .aten import AtenInt8
+from .interface import Device, Refusal
+from .quantized import SCHEMES
+
+
+@dataclass(frozen=True)
+class _Prepacked:
+    """oneDNN's tensors have no storage, so the constant store must not look inside."""
+
+    codes: Tensor
+    scales: Tensor
+    zeros: Tensor
+    nbytes: int
+
+
+class OnednnInt8(AtenInt8):
+    def is_supported(self, device: Device) -> Refusal | None:
+        # Without VNNI, oneDNN's sums saturate at 16 bits.
+        if not {"avx512_vnni", "avx_vnni"} & set(device.instruction_sets):
+            return Refusal("needs a CPU with AMX or VNNI")
+        return None
+
+    def lay_out(self, weight: Quantized) -> _Prepacked:  # type: ignore[override]
+        codes, scales = super().lay_out(weight)
+        prepacked = torch.ops.onednn.qlinear_prepack(codes, None)
+        zeros = torch.zeros(len(codes), dtype=torch.long)
+        return _Prepacked(prepacked, scales, zeros, codes.nbytes + scales.nbytes)
+
+    def multiply(self, codes: Tensor, constant: _Prepacked) -> Tensor:  # type: ignore[override]
+        unsigned = codes.view(torch.uint8) ^ 128
+        y: Tensor = torch.ops.onednn.qlinear_pointwise(
+            unsigned, 1.0, 128, constant.codes, constant.scales, constant.zeros, None,
+            1.0, 0, torch.float32, "none", [], "",
+        )  # fmt: skip
+        return y
+
+
+KERNELS = [OnednnInt8("onednn_{}", "int8", scheme) for scheme in SCHEMES]

@@ -1,0 +1,112 @@
+"""Kernels for NVIDIA GPUs. Triton itself is imported only once one of them is chosen."""
+
+import importlib
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ...formats import packing
+from ...formats.format import Quantized
+from ...passes import nodes
+from ...passes.sites import AttentionSite, Heads, LinearSite, Pages, Scores
+from ..interface import Device, Kernel, Refusal, refuse_dtype, refuse_float_cache
+from ..libraries import refuse_library
+from ..quantized import QuantizedKernel, WeightOnlyKernel
+
+
+class TritonKernel(Kernel):
+    device_type = "cuda"
+    keeps_addresses = True
+    capabilities = range(80, 1000)
+
+    def is_supported(self, device: Device) -> Refusal | None:
+        if device.capability is None:
+            return Refusal("needs an NVIDIA GPU")
+        level, known = 10 * device.capability[0] + device.capability[1], self.capabilities
+        if level not in known:
+            wanted = f"sm{known.start} or later" if level < known.start else "an older GPU"
+            return Refusal(f"needs {wanted}, got sm{level}")
+        return refuse_library(device, "triton", "3.4", "cuda")
+
+
+def _launching() -> Any:
+    return importlib.import_module(".launching", __name__)
+
+
+class TritonLinear(TritonKernel, QuantizedKernel):
+    """Rounds its input to the type of its codes, but gives no token a second row."""
+
+    def __init__(self, codes: str, oldest: int) -> None:
+        super().__init__("triton_{}", codes, "dynamic")
+        self.capabilities, self.wide_peak = range(oldest, 1000), math.inf
+
+    def bind(self, site: LinearSite) -> QuantizedKernel:
+        _launching()
+        return super().bind(site)
+
+    def lay_out(self, weight: Quantized) -> tuple[Tensor | None, ...]:
+        """Scales and zero points by group first, so that a tile's are consecutive."""
+        format, _, codes, scales, zeros, order = weight
+        if format.bits == 4:
+            codes = packing.join_nibbles(codes, 1)
+        zeros = None if zeros is None else zeros.T.contiguous()
+        return codes.view(torch.int8), scales.T.float().contiguous(), zeros, order
+
+    def __call__(self, x: Tensor, constant: Any, bias: Tensor | None) -> Tensor:
+        *weight, order = constant
+        rows = x.reshape(-1, x.shape[-1])
+        y: Tensor = torch.ops.qcompile.triton_linear(
+            rows if order is None else rows[:, order], *weight, bias,
+            str(self.layout.format), self.activation_scheme == "dynamic",
+        )  # fmt: skip
+        return y.view(*x.shape[:-1], y.shape[-1])
+
+
+class TritonWeightOnly(TritonLinear, WeightOnlyKernel):
+    """Decodes its codes to float16 in registers, so FP8 needs no hardware for it."""
+
+    def __init__(self, codes: str, is_old: bool) -> None:
+        WeightOnlyKernel.__init__(self, "triton_{}" + "_sm70" * is_old, codes)
+        self.capabilities = range(70, 80) if is_old else range(80, 1000)
+
+    def can_implement(self, site: LinearSite) -> Refusal | None:
+        if self.capabilities.start < 80 and site.input_dtype is not torch.float16:
+            return Refusal(f"needs float16 activations before sm80, got {site.input_dtype}")
+        return super().can_implement(site)
+
+
+class TritonPagedAttention(TritonKernel):
+    name = "triton_paged_attention"
+    kind = "attention"
+    format = "float"
+    capabilities = range(70, 1000)
+
+    def can_implement(self, site: AttentionSite) -> Refusal | None:
+        if site.head_size > 256:
+            return Refusal(f"needs heads of at most 256 channels, got {site.head_size}")
+        return refuse_float_cache(site) or refuse_dtype(site)
+
+    def bind(self, site: AttentionSite) -> Kernel:
+        _launching()
+        return self
+
+    def attend(self, query: Heads, keys: Any, scores: Scores, dtype: torch.dtype) -> Tensor:
+        assert isinstance(keys, Pages)
+        y: Tensor = torch.ops.qcompile.triton_paged_attention(
+            nodes.rotary(query, dtype), *keys[:6], *scores
+        )
+        return y
+
+
+KERNELS = [
+    TritonLinear("int8", 80),
+    TritonLinear("fp8", 89),
+    *(
+        TritonWeightOnly(codes, is_old)
+        for codes in ("int8", "uint4", "uint8", "fp8")
+        for is_old in (False, True)
+    ),
+    TritonPagedAttention(),
+]
