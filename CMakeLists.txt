@@ -6,9 +6,8 @@ set(CMAKE_CXX_STANDARD_REQUIRED ON)
 set(CMAKE_CXX_VISIBILITY_PRESET hidden)
 set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 option(QCOMPILE_WERROR "Treat compiler warnings as errors" OFF)
+option(QCOMPILE_TEST_PROGRAM "Build a program for an emulator instead of the module" OFF)
 
-find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)
-find_package(nanobind CONFIG REQUIRED)
 find_package(OpenMP REQUIRED)
 
 add_library(settings INTERFACE)
@@ -22,9 +21,17 @@ target_compile_options(settings INTERFACE -ffp-contract=off -fno-math-errno -Wal
   # Left on, these turn short vector loops into library calls and move addresses through vectors.
   $<$<CXX_COMPILER_ID:GNU>:-fno-tree-loop-distribute-patterns -fno-tree-slp-vectorize>)
 
-nanobind_add_module(_native NB_SUPPRESS_WARNINGS csrc/module.cpp)
+if(QCOMPILE_TEST_PROGRAM)
+  add_executable(_native tests/devices/step.cpp)
+  set_target_properties(_native PROPERTIES OUTPUT_NAME step)
+  target_link_options(_native PRIVATE -static)
+else()
+  find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)
+  find_package(nanobind CONFIG REQUIRED)
+  nanobind_add_module(_native NB_SUPPRESS_WARNINGS csrc/module.cpp)
+  install(TARGETS _native LIBRARY DESTINATION qcompile/kernels/cpu)
+endif()
 target_link_libraries(_native PRIVATE settings)
-install(TARGETS _native LIBRARY DESTINATION qcompile/kernels/cpu)
 
 function(add_instruction_set name header)
   add_library(${name} OBJECT csrc/target.cpp)

@@ -18,6 +18,14 @@ QCOMPILE_INLINE TileRow bias_of(const Product& product, Range panels, const Fram
   });
 }
 
+// The products fetch only a panel's codes. Its scales lie after them, but are needed first.
+QCOMPILE_INLINE void prefetch_tails(const char* panels, Index codes_size, Index panel_size) {
+  for (Index p = 0; p < kTilePanels; ++p) {
+    for (Index i = codes_size; i < panel_size; i += kLine)
+      __builtin_prefetch(panels + p * panel_size + i, 0, 2);
+  }
+}
+
 class Int8Block {
  public:
   Int8Block(const Product& product, Range panels, const char* ahead, const QuantizedTokens& input,
@@ -33,11 +41,7 @@ class Int8Block {
                            ? Dequantizer::at(panels_, input.depth, v * kLanes)
                            : Dequantizer{};
     }
-    // The products fetch only codes.
-    for (Index p = 1; p <= kTilePanels; ++p) {
-      for (const int line : {1, 2})
-        __builtin_prefetch(ahead + p * int8_panel_size(input.depth) - line * kLine, 0, 2);
-    }
+    prefetch_tails(ahead, input.depth * kPanelWidth, int8_panel_size(input.depth));
   }
 
   QCOMPILE_INLINE void multiply_group(Index index) {
@@ -79,9 +83,11 @@ class GroupedBlock {
         count_(panels.size()),
         panels_(frame.address(product.panels) + panels.begin * layout_.panel_size),
         ahead_(ahead),
-        ahead_step_(ceil_div(layout_.panel_size, lines() * input.group_count)),
+        ahead_step_(ceil_div(kLine, input.group_count)),
         bias_(bias_of(product, panels, frame)),
-        scales_(workspace_.take<GroupScale>(layout_.groups * kTileVectors)) {}
+        scales_(workspace_.take<GroupScale>(layout_.groups * kTileVectors)) {
+    prefetch_tails(ahead, layout_.codes_size, layout_.panel_size);
+  }
 
   QCOMPILE_INLINE void multiply_group(Index index) {
     const auto& group = input_.groups[index];

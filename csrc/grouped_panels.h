@@ -23,7 +23,7 @@ struct UnsignedCodes {
   static constexpr int kParts = 8 / kBits;
   static constexpr bool kHasZeros = true;
 
-  static QCOMPILE_INLINE Ints decode(Ints words, int part) {
+  static QCOMPILE_INLINE Ints decode(Ints words, int part, int) {
     if (kBits == 4) return Ints(Words(words) >> 4 * part) & 0x0f0f0f0f;
     return kUnsignedLeft ? words : Ints(Words(words) ^ 0x80808080);
   }
@@ -41,9 +41,9 @@ struct Fp8Codes : HalfDot {
   static constexpr int kParts = 4 / kPerWord;
   static constexpr bool kHasZeros = false;
 
-  static QCOMPILE_INLINE Ints decode(Ints words, int part) {
+  static QCOMPILE_INLINE Ints decode(Ints words, int part, [[maybe_unused]] int rows) {
 #ifdef QCOMPILE_HAS_BFLOAT16
-    return fp8_to_bfloat16(words, part);
+    return fp8_to_bfloat16(words, part, rows == 1);
 #else
     const Words high = Words(words) << 8 * (3 - (part >> 1 | (part & 1) << 1));
     const Floats normal = Floats((high >> 4 & 0x07f00000) + (120 << 23));
@@ -177,7 +177,7 @@ void multiply_grouped_tile(const GroupedTile& tile) {
         Ints right[kVectors];
 #pragma GCC unroll 8
         for (int v = 0; v < kVectors; ++v)
-          right[v] = Code::decode(read_line(line, panel_stride, v), part);
+          right[v] = Code::decode(read_line(line, panel_stride, v), part, kRows);
         add_products<Code>(sums, left, left_stride, right);
         // Reading the line again costs less than the registers that would hold it.
         asm("" : "+r"(line));

@@ -107,7 +107,7 @@ class LinearShare {
     QuantizedTokens input(step_, frame_, ceil_div(tokens_.size(), passes), workspace);
     for (Index pass = 0; pass < passes; ++pass) {
       input.quantize(tokens_.part(pass, passes), stores_normed_);
-      Work work{Queue(panels_), input};
+      Work work{Queue(panels_, shares_work()), input};
       if (pass + 1 < passes) {
         run_own(work, first_weights());
       } else {
@@ -138,9 +138,11 @@ class LinearShare {
   }
 
   // Memory is the limit for one tile of tokens, and all threads wait for it alike.
+  bool shares_work() const { return frame_.team.size > 1 && frame_.tokens() > kTileRows; }
+
   void run_together(Work& work, Ahead after) const {
     const Team& team = frame_.team;
-    const bool helps = team.size > 1 && frame_.tokens() > kTileRows;
+    const bool helps = shares_work();
     if (helps) team.shared->members[team.index].offer.store(&work, std::memory_order_release);
     run_own(work, after);
     if (helps) team.shared->members[team.index].offer.store(nullptr, std::memory_order_relaxed);

@@ -55,7 +55,8 @@ class Barrier {
 // Cores differ in speed, by design or because of their neighbours.
 class Queue {
  public:
-  explicit Queue(Range range) : left_(Left{std::int32_t(range.begin), std::int32_t(range.end)}) {}
+  Queue(Range range, bool is_shared)
+      : left_(Left{std::int32_t(range.begin), std::int32_t(range.end)}), is_shared_(is_shared) {}
 
   // `pick` gets what is left, and returns a piece at either end of it. Empty if nothing is left.
   template <class Pick>
@@ -65,6 +66,8 @@ class Queue {
       const Range piece = pick(Range{left.begin, left.end});
       const Left rest = piece.begin == left.begin ? Left{std::int32_t(piece.end), left.end}
                                                   : Left{left.begin, std::int32_t(piece.begin)};
+      // A locked instruction would wait for the stores before it.
+      if (!is_shared_) return left_.store(rest, std::memory_order_relaxed), piece;
       if (left_.compare_exchange_weak(left, rest, std::memory_order_relaxed)) return piece;
     }
     return {0, 0};
@@ -76,6 +79,7 @@ class Queue {
     std::int32_t end;
   };
   alignas(64) std::atomic<Left> left_;
+  const bool is_shared_;
 };
 
 struct Team {

@@ -38,6 +38,9 @@ def simplify(graph: Graph) -> None:
             if dtype(parts[0]) is dtype(node):
                 _copy_instead(node, parts[0])
         elif (source := viewed(node)) is not None:
+            if (origin := viewed(source)) is not None and _lies_alike(origin, node):
+                replace(node, origin)
+                continue
             geometry = source, shape(node), strides(node), offset(node)
             if (twin := views.setdefault(geometry, node)) is not node and not twin.meta.get(
                 "erased"
@@ -79,10 +82,13 @@ def _is_identity(node: Node) -> bool:
         return False
     if name == "dropout":
         return args[2] is False or number(args[1]) == 0
-    if name not in (*VIEWS, "cast", "copy") or storage(source) is not storage(node):
-        return False
+    return name in (*VIEWS, "cast", "copy") and _lies_alike(source, node)
+
+
+def _lies_alike(source: Node, node: Node) -> bool:
     return (
-        all_equal(shape(source), shape(node))
+        storage(source) is storage(node)
+        and all_equal(shape(source), shape(node))
         and has_strides(node, strides(source))
         and equal(offset(source), offset(node))
     )

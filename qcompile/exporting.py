@@ -63,7 +63,11 @@ def export(
             captured.graph.erase_node(node)
         quantized = _Quantized(captured.graph, lower(captured.root, captured.graph, {}), used)
         quantized.imitate(model, program, list(kwargs))
-        return torch.export.export(quantized, args, kwargs, dynamic_shapes=dynamic_shapes)
+        program = torch.export.export(quantized, args, kwargs, dynamic_shapes=dynamic_shapes)
+    # These traces would only show qcompile's own files, and where they are installed.
+    for node in program.graph.nodes:
+        node.meta.pop("stack_trace", None)
+    return program
 
 
 def _any_shape(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

@@ -65,12 +65,13 @@ QCOMPILE_INLINE Ints pair_bfloat16(Floats even, Floats odd) {
 // Widens the even or the odd bytes, which are finite e4m3 codes, and divides by kFp8Unit. That
 // makes the exponent's bias a multiple of 16, which needs no addition.
 constexpr float kFp8Unit = 256;
-QCOMPILE_INLINE Ints fp8_to_bfloat16(Ints codes, bool odd) {
+QCOMPILE_INLINE Ints fp8_to_bfloat16(Ints codes, bool odd, bool branches) {
   const __m512i high = odd ? __m512i(codes) : _mm512_slli_epi16(__m512i(codes), 8);
   const Words normal = (Words(_mm512_srai_epi16(high, 4)) & 0x87f087f0) | (112 << 7) * 0x10001;
   const __mmask32 is_subnormal = _mm512_testn_epi16_mask(high, _mm512_set1_epi16(0x7800));
-  // About one weight in 10,000 is that small.
-  if (__builtin_expect(_kortestz_mask32_u8(is_subnormal, is_subnormal), 1)) return Ints(normal);
+  // About one weight in 10,000 is that small. A large tile has no registers to spare for a branch.
+  if (branches && __builtin_expect(_kortestz_mask32_u8(is_subnormal, is_subnormal), 1))
+    return Ints(normal);
   const Ints subnormals = {0x37000000, 0x37c03780, 0x38203800, 0x38603840};
   const __m512i magnitude = _mm512_mask_permutexvar_epi16(
       __m512i(normal), is_subnormal, _mm512_srli_epi16(high, 8), __m512i(subnormals));

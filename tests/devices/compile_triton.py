@@ -1,0 +1,59 @@
+"""Compiles, with no GPU, what the Triton kernels would launch on one. Prints how many programs."""
+
+import sys
+
+import torch
+import triton
+from qcompile.passes.sites import Heads, LinearSite, Pages, Scores
+from triton.backends.compiler import GPUTarget
+from triton.runtime.jit import mangle_type
+
+from qcompile.formats import rounding
+from qcompile.formats.format import FP8, INT8, parse_format
+from qcompile.kernels.triton import KERNELS, launching
+
+LEVEL = int(sys.argv[1])
+SHARED_BYTES = {70: 96 << 10, 80: 99 << 10, 89: 99 << 10, 90: 227 << 10}
+"""The least of each generation: sm86 has sm89's."""
+FORMATS = [
+    INT8,
+    FP8,
+    *map(
+        parse_format,
+        ["fp8,128,float32,plain", "uint4,64,bfloat16,rotated", "uint8,128,float16,plain"],
+    ),
+]
+compiled = []
+
+
+def compile_instead(program, grid, *arguments, **options):
+    signature, constants, attributes = {}, {}, {}
+    for position, (parameter, value) in enumerate(zip(program.params, arguments, strict=True)):
+        if parameter.is_constexpr or value is None:
+            signature[parameter.name], constants[parameter.name] = "constexpr", value
+        else:
+            signature[parameter.name] = mangle_type(value)
+        if isinstance(value, torch.Tensor):
+            attributes[position,] = [["tt.divisibility", 16]]
+    source = triton.compiler.ASTSource(program, signature, constants, attributes)
+    binary = triton.compile(source, GPUTarget("cuda", LEVEL, 32), options)
+    assert binary.asm["cubin"]
+    assert binary.metadata.shared <= SHARED_BYTES[LEVEL], (constants, binary.metadata.shared)
+    compiled.append(binary)
+
+
+launching.launch = compile_instead
+weights = {format: rounding.quantize(torch.zeros(5120, 4352), format) for format in FORMATS}
+for kernel in (kernel for kernel in KERNELS if LEVEL in kernel.capabilities):
+    if kernel.kind == "attention":
+        for dtype in (torch.int8, torch.float8_e4m3fn, torch.float8_e5m2):
+            cache = torch.zeros(2, 1, 2, 2, 64, 128, dtype=dtype), torch.zeros(2, 1, 2, 2, 64)
+            keys = Pages(*cache, torch.zeros(1, 2).int(), torch.ones(1).int(), 0, 9, torch.half)
+            scores = Scores(0.1, keep=torch.ones(1, 1, 2, 9).bool())
+            kernel.attend(Heads(torch.zeros(1, 8, 2, 128).half()), keys, scores, torch.half)
+        continue
+    for format in (format for format in FORMATS if format.codes == kernel.codes):
+        bound = kernel.bind(LinearSite(4352, 5120, format=str(format)))
+        for tokens in (1, 2048):
+            bound(torch.zeros(tokens, 4352).half(), bound.lay_out(weights[format]), None)
+print(len(compiled))

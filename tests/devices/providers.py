@@ -1,0 +1,25 @@
+"""Each provider's kernels, bound to a weight, on whatever stands in for its device here."""
+
+import torch
+from qcompile.passes.sites import LinearSite
+
+from qcompile.formats import packing
+from qcompile.kernels.registry import all_kernels
+
+KERNELS = {kernel.name: kernel for kernel in all_kernels()}
+
+
+def device_for(kernel):
+    if kernel.device_type == "xla":
+        import torch_xla
+
+        return torch_xla.device()
+    # Triton's interpreter takes CPU tensors.
+    return "cuda" if kernel.device_type == "cuda" and torch.cuda.is_available() else "cpu"
+
+
+def multiply(kernel, x, weight, bias):
+    site = LinearSite(weight.in_features, len(weight.codes), format=str(weight.format), stored=True)
+    bound, device = kernel.bind(site), device_for(kernel)
+    constant = bound.prepare(packing.pack(weight).to(device))
+    return bound(x.to(device), constant, None if bias is None else bias.to(device)).cpu()

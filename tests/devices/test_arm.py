@@ -1,0 +1,53 @@
+"""The Arm kernels, cross-compiled and run under qemu-user."""
+
+import subprocess
+from pathlib import Path
+
+import pytest
+import torch
+import torch.nn.functional as F
+from support import error
+from test_kernels import FORMATS, tolerance
+
+from qcompile.formats import int8, packing, product, rounding
+from qcompile.formats.format import CODE_DTYPES, SCALE_DTYPES
+
+PROGRAM = Path(__file__).parents[2] / "build" / "arm" / "step"
+each_isa = pytest.mark.parametrize("isa", ["neon_dot", "neon_i8mm", "portable"])
+
+
+def run_step(folder, words, *tensors):
+    for index, tensor in enumerate(tensors):
+        (folder / str(index)).write_bytes(tensor.numpy().tobytes())
+    command = ["qemu-aarch64", "-cpu", "max", PROGRAM, *map(str, [*words, *range(len(tensors))])]
+    result = subprocess.run(command, cwd=folder, check=True, stdout=subprocess.PIPE)
+    return torch.frombuffer(bytearray(result.stdout), dtype=torch.float32)
+
+
+@each_isa
+@pytest.mark.parametrize("scheme", ["dynamic", "none"])
+@pytest.mark.parametrize("format", FORMATS, ids=str)
+def test_linear_matches_the_reference(isa, scheme, format, tmp_path):
+    for tokens, outputs, inputs in [(1, 64, 384), (23, 50, 200)]:
+        weight, x = (
+            rounding.quantize(torch.randn(outputs, inputs), format),
+            torch.randn(tokens, inputs),
+        )
+        words = [isa, "linear", tokens, inputs, outputs, list(CODE_DTYPES).index(format.codes)]
+        words += [format.group_width(inputs), product.activation_span(format)]
+        words += [SCALE_DTYPES.index(format.scale_dtype), int(format.rotated)]
+        result = run_step(tmp_path, [*words, int(int8.WIDE_PEAK[scheme])], x, packing.pack(weight))
+        expected = product.linear(x, weight, None, scheme)
+        assert error(result, expected.flatten()) < tolerance(format, scheme)
+
+
+@each_isa
+@pytest.mark.parametrize("queries", [1, 40])
+@pytest.mark.parametrize(("quantized", "limit"), [(0, 1e-5), (1, 0.03)])
+def test_attention_matches_torchs(isa, queries, quantized, limit, tmp_path):
+    q, k, v = torch.randn(queries, 3, 32), torch.randn(300, 3, 32), torch.randn(300, 3, 32)
+    result = run_step(tmp_path, [isa, "attention", 3, queries, 300, 32, quantized], q, k, v)
+    keep = torch.arange(300) <= torch.arange(300 - queries, 300)[:, None]
+    heads = (x.transpose(0, 1) for x in (q, k, v))
+    expected = F.scaled_dot_product_attention(*heads, keep, scale=0.25).transpose(0, 1)
+    assert error(result, expected.flatten()) < limit

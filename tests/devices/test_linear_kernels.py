@@ -1,0 +1,52 @@
+"""Every provider's linear kernels against the references of `qcompile.formats`."""
+
+import functools
+
+import pytest
+import torch
+from providers import KERNELS, multiply
+from support import error
+from test_kernels import FORMATS
+
+from qcompile.formats import int8, product, rounding
+
+CASES = [
+    pytest.param(kernel, format, id=f"{name}-{format}")
+    for name, kernel in KERNELS.items()
+    for format in FORMATS
+    if name.startswith(("onednn", "ipex", "triton", "xla"))
+    and not name.endswith(("_xpu", "_sm70"))
+    and getattr(kernel, "codes", None) == format.codes
+]
+
+
+@pytest.fixture(autouse=True)
+def interpreted_pallas(monkeypatch):
+    from jax.experimental import pallas
+
+    monkeypatch.setattr(
+        pallas, "pallas_call", functools.partial(pallas.pallas_call, interpret=True)
+    )
+
+
+@pytest.mark.parametrize(("kernel", "format"), CASES)
+@pytest.mark.parametrize(("tokens", "outputs", "inputs"), [(1, 64, 384), (70, 100, 200)])
+def test_it_matches_the_reference(kernel, format, tokens, outputs, inputs, monkeypatch):
+    monkeypatch.setitem(int8.WIDE_PEAK, kernel.activation_scheme, kernel.wide_peak)
+    weight = rounding.quantize(torch.randn(outputs, inputs) + 0.3, format)
+    x, bias = torch.randn(inputs, tokens, 1).permute(2, 1, 0), torch.randn(outputs)
+    expected = product.linear(x, weight, bias, kernel.activation_scheme)
+    # An input that is not rounded keeps at least the 11 bits of float16.
+    assert error(multiply(kernel, x, weight, bias), expected) < 2**-11
+
+
+@pytest.mark.parametrize(("kernel", "format"), CASES)
+def test_zeros_huge_values_and_nan_stay_in_their_rows(kernel, format):
+    weight, x = rounding.quantize(torch.randn(64, 128), format), torch.randn(4, 128)
+    x[0], x[1, 5] = 0, torch.nan
+    x[2:] *= torch.tensor([[1e30], [1e-20]])
+    result = multiply(kernel, x, weight, None)
+    assert not result[0].any()
+    assert result[1].isnan().all()
+    for row in (2, 3):
+        assert error(result[row], x[row].double() @ rounding.dequantize(weight).double().T) < 0.04
