@@ -24,7 +24,6 @@ target_compile_options(settings INTERFACE -ffp-contract=off -fno-math-errno -Wal
 if(QCOMPILE_TEST_PROGRAM)
   add_executable(_native tests/devices/step.cpp)
   set_target_properties(_native PROPERTIES OUTPUT_NAME step)
-  target_link_options(_native PRIVATE -static)
 else()
   find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)
   find_package(nanobind CONFIG REQUIRED)

@@ -8,18 +8,18 @@ from collections.abc import Callable, Mapping, Sequence
 from contextvars import ContextVar
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from .constants.calibrated import Calibration, calibrations
+from .constants.marks import marks_for
 from .constants.store import fold
 from .constants.watch import LOCK, Watch
 from .explaining import explain
 from .planning import Plan, Planner
 from .records import Record, clock
 from .torch_internals import (
-    address,
     has_forward_gradients,
-    is_marked,
     local_shard,
     will_be_recomputed,
 )
@@ -85,6 +85,8 @@ class Binder:
         self._model = model
         self._attributes = planner.captured.attributes
         self._pick_weights = _picker(planner.weights)
+        device = planner.places[0].device if planner.places else torch.device("cpu")
+        self._address, _, self._is_marked = marks_for(device)
         self._bindings: dict[tuple[int, ...], _Binding] = {}
 
     def __call__(self, *args: Any) -> Any:
@@ -96,12 +98,12 @@ class Binder:
         if self._sharded:
             inputs += tuple(local_shard(inputs[position]) for position in self._sharded)
         weights = self._pick_weights(inputs)
-        binding = self._bindings.get(tuple(map(address, weights)))
+        binding = self._bindings.get(tuple(map(self._address, weights)))
         epoch, constants = (-1, []) if binding is None else binding.current
         # The marks come first: another thread raises the epoch before it marks.
         if (
             binding is None
-            or not all(map(is_marked, binding.pick_folded(weights)))
+            or not all(map(self._is_marked, binding.pick_folded(weights)))
             or epoch != Watch.epoch
         ):
             del constants
@@ -115,7 +117,7 @@ class Binder:
         self, weights: Sequence[Tensor], binding: _Binding | None
     ) -> tuple[_Binding, list[Any]]:
         with LOCK:
-            binding = binding or self._bindings.get(tuple(map(address, weights)))
+            binding = binding or self._bindings.get(tuple(map(self._address, weights)))
             if binding is not None:
                 return binding, binding.update(weights)
             model = self._model()
@@ -130,7 +132,7 @@ class Binder:
 
     def _keep(self, binding: _Binding, weights: Sequence[Tensor]) -> None:
         """Keeps a binding until one of its weights' storages is freed or gets other memory."""
-        key, storages = tuple(map(address, weights)), [w.untyped_storage() for w in weights]
+        key, storages = tuple(map(self._address, weights)), [w.untyped_storage() for w in weights]
         binding.identity = [
             (id(s), w.storage_offset()) for s, w in zip(storages, weights, strict=True)
         ]

@@ -106,7 +106,10 @@ class CompiledForward:
             hooks = forward_hooks(self.module)
             if hooks not in self._by_hooks:
                 backend = ModelBackend(self.root, self.config)
-                self._by_hooks.setdefault(hooks, Traced(backend, type(self.module).__name__))
+                # XLA compiles for each shape anyway, and some of its operators reject open sizes.
+                dynamic = not any(weight.is_xla for weight in self.module.parameters())
+                traced = Traced(backend, type(self.module).__name__, dynamic)
+                self._by_hooks.setdefault(hooks, traced)
             current = self._current = added, self._by_hooks[hooks]
         return current[1]
 

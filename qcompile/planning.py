@@ -167,6 +167,8 @@ class Planner:
         chosen = {i: route.kernel for i, route in enumerate(routes) if route.kernel is not None}
         if not chosen:
             return Plan(routes, [], None)
+        for kernel in chosen.values():
+            kernel.load()
         graph, copies = copy_graph(self.captured.graph)
         sites = {i: copies[node] for i in chosen if (node := self.places[i].node) is not None}
         if compare is not None:

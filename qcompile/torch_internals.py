@@ -165,15 +165,17 @@ def _tracing_for_any_shape(graph_limit: int) -> Iterator[None]:
     import torch._dynamo
     import torch.fx.experimental._config as shape_config
 
+    settings = {
+        "specialize_float": True,
+        "recompile_limit": graph_limit,
+        "accumulated_recompile_limit": sys.maxsize,
+    }
+    # Otherwise any side effect in a checkpoint leaves all of it to eager. Older releases lack it.
+    if hasattr(torch._dynamo.config, name := "skip_fwd_side_effects_in_bwd_under_checkpoint"):
+        settings[name] = True
     # Sizes that happen to be equal in the first call must not be assumed equal in the next.
     with (
-        torch._dynamo.config.patch(
-            specialize_float=True,
-            # Otherwise any side effect in a checkpoint leaves all of it to eager.
-            skip_fwd_side_effects_in_bwd_under_checkpoint=True,
-            recompile_limit=graph_limit,
-            accumulated_recompile_limit=sys.maxsize,
-        ),
+        torch._dynamo.config.patch(settings),
         shape_config.patch(use_duck_shape=False),  # type: ignore[attr-defined]
     ):
         yield
@@ -184,14 +186,15 @@ def compile_with_gate(
     backend: Callable[..., Any],
     gate: Callable[[CodeType, Callable[[], bool]], None],
     graph_limit: int,
+    dynamic: bool,
 ) -> Callable[..., Any]:
-    """`torch.compile` with dynamic shapes, calling `gate` only when no graph fits a frame.
+    """`torch.compile`, calling `gate` only when no graph fits a frame.
 
     The gate gets the frame's code and a function that compiles it, and says whether that worked.
     """
     import torch._dynamo
 
-    context: Any = torch._dynamo.optimize(backend, dynamic=True)
+    context: Any = torch._dynamo.optimize(backend, dynamic=dynamic)
     if not hasattr(context, "callback"):  # TORCHDYNAMO_DISABLE=1
         return function
     convert = context.callback

@@ -52,7 +52,7 @@ def _entry(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str
 class Traced:
     """Calls `function(*args, **kwargs)` through Dynamo. Only a call that compiles takes a lock."""
 
-    def __init__(self, backend: Any, label: str) -> None:
+    def __init__(self, backend: Any, label: str, dynamic: bool) -> None:
         # Dynamo keeps graphs on the code object, and this one lives and dies with the model.
         self._code = _entry.__code__.replace(co_name=label)
         scope = {"__name__": __name__, "__builtins__": builtins, "Tensor": Tensor}
@@ -64,7 +64,9 @@ class Traced:
             return backend(module, inputs)
 
         vars(compile_graph)["reset"] = backend.reset
-        self._compiled = compile_with_gate(self._entry, compile_graph, self._gate, GRAPH_LIMIT)
+        self._compiled = compile_with_gate(
+            self._entry, compile_graph, self._gate, GRAPH_LIMIT, dynamic
+        )
         self._lock = threading.Lock()
         self._compiling: int | None = None
         self._cold_calls = 0

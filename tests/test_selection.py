@@ -1,15 +1,22 @@
 """Which kernel a site gets, on devices that need not be present, and the kernel-config hash."""
 
 import dataclasses
+import itertools
+from pathlib import Path
 
 import pytest
 import torch
+from qcompile.passes.sites import LinearSite
 from support import INT8_ERROR, compiled, error, mlp, rewritten, run_python, tiny
 from transformers import LlamaForCausalLM
 
 import qcompile
-from qcompile.config import Config
+from qcompile.config import INSTRUCTION_SETS, Config
 from qcompile.kernels import registry
+from qcompile.kernels.interface import FLOATS, Device
+from qcompile.kernels.quantized import SCHEMES
+from qcompile.kernels.selection import select
+from qcompile.report import table
 
 
 @pytest.fixture(autouse=True)
@@ -134,3 +141,49 @@ def test_a_policy_that_no_site_uses_leaves_the_hash(monkeypatch, tmp_path):
 
 def test_the_hash_is_pinned():
     assert report(kernels=["cpu_w8a8_portable"]).config_hash == "f9c6916163a190ac"
+
+
+LIBRARIES = {"torch": "2.8.0", "triton": "3.4.0", "torch_xla": "2.8.1", "jax": "0.6.2"}
+LIBRARIES["intel_extension_for_pytorch"] = "2.8.0"
+DEVICES = {
+    **{isa: Device("cpu", instruction_sets=(isa, "portable")) for isa in INSTRUCTION_SETS},
+    "no native module": Device("cpu", native_error="absent"),
+    **{f"sm{n}": Device("cuda", capability=divmod(n, 10)) for n in (70, 75, 80, 86, 89, 90)},
+    **{name: Device("xla", name) for name in ("TPU v5 lite", "TPU v5p", "TPU v6 lite", "cpu")},
+    "Intel GPU": Device("xpu"),
+}
+
+
+def route(device, dtype=torch.float16, libraries=LIBRARIES, **options):
+    device = dataclasses.replace(DEVICES[device], libraries=libraries)
+    site, config = LinearSite(4096, 4096, dtype, dtype), Config(**options).for_device(device.type)
+    return select(site, config, device, registry.all_kernels())
+
+
+def test_the_route_of_every_format_dtype_and_device_is_pinned():
+    rows = [["device", "weight_dtype", "activation_scheme", "float32", "bfloat16", "float16"]]
+    for device, weights, scheme in itertools.product(DEVICES, ("int8", "int4", "fp8"), SCHEMES):
+        options = {"weight_dtype": weights, "activation_scheme": scheme}
+        kernels = (route(device, dtype, **options).kernel for dtype in FLOATS)
+        rows.append([device, weights, scheme, *(k.name if k else "-" for k in kernels)])
+    assert table(rows) == Path(__file__).with_name("routes.txt").read_text().splitlines()
+
+
+@pytest.mark.parametrize(
+    ("device", "settings", "reason"),
+    [
+        ("sm70", {"dtype": torch.bfloat16, "weight_dtype": "fp8"}, "needs float16 activations"),
+        ("sm90", {"libraries": {"torch": "2.8.0"}}, "needs triton 3.4 or later; install"),
+        ("sm90", {"libraries": LIBRARIES | {"triton": "3.1.0"}}, "got 3.1.0; install"),
+        ("TPU v5p", {"libraries": LIBRARIES | {"torch": "2.13.0+cpu"}}, "install torch==2.8.*"),
+    ],
+)
+def test_a_refusal_says_what_is_missing(device, settings, reason):
+    found = route(device, **settings)
+    assert found.kernel is None
+    assert reason in " ".join(found.rejected.values())
+
+
+def test_naming_a_provider_that_is_not_installed_says_what_to_install():
+    with pytest.raises(ValueError, match=r"ipex_w8a16: needs intel_extension_for_pytorch"):
+        route("avx2", libraries={"torch": "2.8.0"}, kernels="ipex")

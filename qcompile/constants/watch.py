@@ -17,7 +17,8 @@ import torch
 import xxhash
 from torch import Tensor, UntypedStorage
 
-from ..torch_internals import address, is_marked, mark, move_to_own_memory, unmark
+from ..torch_internals import address, move_to_own_memory, unmark
+from .marks import marks_for
 
 LOCK = threading.RLock()
 """Held while marking and folding."""
@@ -45,16 +46,16 @@ class Watch:
     @staticmethod
     def poll(tensor: Tensor) -> "Watch":
         """The storage's watch, with `generation` raised if there may have been a write."""
-        watch = Watch.find(tensor)
+        watch, marks = Watch.find(tensor), marks_for(tensor.device)
         if watch is None:
             watch = Watch._attach(tensor)
-        elif watch._markable and is_marked(tensor):
+        elif watch._markable and marks.is_marked(tensor):
             return watch
         watch.generation += 1
         if watch._markable:
             # Before marking, since callers read the mark first and then the epoch.
             Watch.epoch += 1
-            watch._markable = mark(tensor)
+            watch._markable = marks.mark(tensor)
         return watch
 
     def invalidate(self) -> None:

@@ -57,7 +57,10 @@ def read(
     page, place = _locate(pages, table, positions * exists)
 
     def read_side(side: int) -> Tensor:
-        x = pages[page * exists, layer, side, :, place]
+        # Older releases of torch cannot index float8.
+        source = pages if scales is None or pages.is_xla else pages.view(torch.int8)
+        x = source[page * exists, layer, side, :, place]
+        x = x if x.dtype is pages.dtype else x.view(pages.dtype)
         if scales is not None:
             x = x.float() * scales[page * exists, layer, side, :, place, None]
             x = hadamard(x) if side == 0 and has_rotated_keys(pages) else x

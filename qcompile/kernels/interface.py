@@ -69,6 +69,9 @@ class Kernel:
         """The kernel as it runs a site that it accepted."""
         return self
 
+    def load(self) -> None:
+        """Imports the kernel's library once it is chosen, and raises if that lacks an operator."""
+
     def prepare(self, weight: Tensor) -> Any:
         """Turns a float weight of [out_features, in_features] into this kernel's constant.
 

@@ -7,12 +7,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..formats import packing, product
+from ..formats import int8, packing, product
 from ..formats.format import Quantized
 from ..passes.sites import LinearSite
 from .interface import Device, Refusal
 from .libraries import load_operator, refuse_extension
-from .quantized import QuantizedKernel, WeightOnlyKernel
+from .quantized import WeightOnlyKernel
 
 _LIBRARY = "intel_extension_for_pytorch"
 
@@ -29,10 +29,9 @@ class IpexLinear(WeightOnlyKernel):
     def is_supported(self, device: Device) -> Refusal | None:
         return refuse_extension(device, _LIBRARY, "ipex")
 
-    def bind(self, site: LinearSite) -> QuantizedKernel:
+    def load(self) -> None:
         is_cpu = self.device_type == "cpu"
         load_operator(_LIBRARY, "torch_ipex.ipex_woq_linear" if is_cpu else "torch_ipex.mm_int4")
-        return super().bind(site)
 
     def __call__(self, x: Tensor, constant: _Prepacked, bias: Tensor | None) -> Tensor:
         rows = product.arranged(x.reshape(-1, x.shape[-1]), self.layout.format, constant.order)
@@ -54,6 +53,7 @@ class IpexInt4(IpexLinear):
         return super().can_implement(site)
 
     def lay_out(self, weight: Quantized) -> _Prepacked:
+        from intel_extension_for_pytorch import quantization
         from intel_extension_for_pytorch.llm.quantization import (
             IPEXWeightOnlyQuantizedLinear,
             QuantMethod,
@@ -65,15 +65,22 @@ class IpexInt4(IpexLinear):
         codes, scales, zeros = (F.pad(x, (0, 0, 0, -len(x) % 64)) for x in (codes, scales, zeros))
         dtype = torch.float32 if self.device_type == "cpu" else torch.float16
         parts = _awq_words(codes), scales.T.to(dtype).contiguous(), _awq_words(zeros)
+        recipe = quantization.get_weight_only_quant_qconfig_mapping(
+            weight_dtype=quantization.WoqWeightDtype.INT4, lowp_mode=quantization.WoqLowpMode.NONE
+        )
+        width = format.group_width(in_features) if scales.shape[1] > 1 else -1
         layer = IPEXWeightOnlyQuantizedLinear.from_weight(
-            *parts, codes.shape[1], len(codes),
-            group_size=format.group_width(in_features), quant_method=QuantMethod.AWQ_GEMM,
+            *parts, codes.shape[1], len(codes), recipe.global_qconfig,
+            group_size=width, quant_method=QuantMethod.AWQ_GEMM,
         )  # fmt: skip
         return _Prepacked(layer, order, sum(part.nbytes for part in parts))
 
     def multiply(self, rows: Tensor, context: Any) -> Tensor:
+        # It multiplies in float16 or bfloat16, and the rotation's sums could overflow the first.
+        steps = int8.step_for(rows, 1)
+        rows = rows / steps
         y: Tensor = context(rows if self.device_type == "cpu" else rows.half())
-        return y
+        return y * steps
 
 
 def _awq_words(fields: Tensor) -> Tensor:

@@ -9,7 +9,7 @@ from torch import Tensor
 from ..formats import pages, rotation
 from ..formats.format import Quantized
 from ..passes import nodes
-from ..passes.sites import AttentionSite, Heads, LinearSite, Pages, Scores
+from ..passes.sites import AttentionSite, Heads, Pages, Scores
 from .interface import Device, Kernel, Refusal, refuse_dtype, refuse_float_cache
 from .libraries import load_operator, refuse_extension, refuse_library
 from .quantized import SCHEMES, QuantizedKernel
@@ -36,9 +36,8 @@ class XlaInt8(QuantizedKernel):
     def is_supported(self, device: Device) -> Refusal | None:
         return _refuse(device, self.on_tpu)
 
-    def bind(self, site: LinearSite) -> QuantizedKernel:
+    def load(self) -> None:
         self._operator()
-        return super().bind(site)
 
     def _operator(self) -> Any:
         if self.on_tpu:
@@ -61,6 +60,8 @@ class XlaInt8(QuantizedKernel):
         rows = (blocks @ matrix).reshape(-1, codes.shape[1])
         rounds = self.activation_scheme == "dynamic"
         y: Tensor = self._operator()(rows, codes, scales, quantize_activation=rounds)
+        # XLA's maximum drops NaN, which would leave a broken row finite.
+        y = torch.where(rows.isfinite().all(1, keepdim=True), y, torch.nan) if rounds else y
         return (y if bias is None else y + bias).reshape(*x.shape[:-1], len(codes))
 
 
@@ -84,9 +85,8 @@ class XlaPagedAttention(Kernel):
             return Refusal(f"needs heads of a multiple of 128 channels, got {site.head_size}")
         return refuse_float_cache(site) or refuse_dtype(site)
 
-    def bind(self, site: AttentionSite) -> Kernel:
+    def load(self) -> None:
         load_operator(_PALLAS, "xla.ragged_paged_attention")
-        return self
 
     def attend(self, query: Heads, keys: Any, scores: Scores, dtype: torch.dtype) -> Tensor:
         assert isinstance(keys, Pages)
@@ -96,12 +96,14 @@ class XlaPagedAttention(Kernel):
         width = -(-keys.length // page_size)
         pair = pages.read(*keys._replace(length=width * page_size, dtype=dtype))
         combined = torch.stack(pair, 2).flatten(1, 2).transpose(1, 2)
-        numbers = torch.arange(batch * width + 1, dtype=torch.int32, device=q.device)
+        table, starts, count = (
+            torch.tensor(numbers, dtype=torch.int32).to(q.device)
+            for numbers in (range(batch * width), range(0, batch * tokens + 1, tokens), [batch])
+        )
         y: Tensor = torch.ops.xla.ragged_paged_attention(
             q.reshape(-1, heads, size), combined.reshape(batch * width, page_size, -1, size),
-            keys.lengths, numbers[:-1].view(batch, width), numbers[: batch + 1] * tokens,
-            numbers[batch : batch + 1], sm_scale=scores.scale, soft_cap=scores.soft_cap or None,
-            use_kernel=self.on_tpu,
+            keys.lengths, table.view(batch, width), starts, count, sm_scale=scores.scale,
+            soft_cap=scores.soft_cap or None, use_kernel=self.on_tpu,
         )  # fmt: skip
         return y.view(q.shape)
 

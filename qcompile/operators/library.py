@@ -54,4 +54,6 @@ def kernel_for(site: Site, device: torch.device, **options: str) -> Kernel | Non
     """The best kernel that needs no constant of its own. The `kernels` options have no say."""
     config = Config(**options, kernels=(), disabled_kernels=()).for_device(device.type)
     kernels = [k for k in all_kernels() if k.kind == "attention" or isinstance(k, PackedKernel)]
-    return select(site, config, describe(device, config.isa), kernels).kernel
+    if (kernel := select(site, config, describe(device, config.isa), kernels).kernel) is not None:
+        kernel.load()
+    return kernel

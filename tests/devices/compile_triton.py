@@ -31,6 +31,8 @@ def compile_instead(program, grid, *arguments, **options):
     for position, (parameter, value) in enumerate(zip(program.params, arguments, strict=True)):
         if parameter.is_constexpr or value is None:
             signature[parameter.name], constants[parameter.name] = "constexpr", value
+        elif isinstance(value, tuple):
+            signature[parameter.name] = ("i32",) * len(value)
         else:
             signature[parameter.name] = mangle_type(value)
         if isinstance(value, torch.Tensor):

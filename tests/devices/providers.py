@@ -20,6 +20,7 @@ def device_for(kernel):
 
 def multiply(kernel, x, weight, bias):
     site = LinearSite(weight.in_features, len(weight.codes), format=str(weight.format), stored=True)
+    kernel.load()
     bound, device = kernel.bind(site), device_for(kernel)
     constant = bound.prepare(packing.pack(weight).to(device))
     return bound(x.to(device), constant, None if bias is None else bias.to(device)).cpu()

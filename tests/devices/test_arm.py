@@ -13,13 +13,14 @@ from qcompile.formats import int8, packing, product, rounding
 from qcompile.formats.format import CODE_DTYPES, SCALE_DTYPES
 
 PROGRAM = Path(__file__).parents[2] / "build" / "arm" / "step"
+QEMU = "qemu-aarch64", "-cpu", "max", "-L", "/usr/aarch64-linux-gnu"
 each_isa = pytest.mark.parametrize("isa", ["neon_dot", "neon_i8mm", "portable"])
 
 
 def run_step(folder, words, *tensors):
     for index, tensor in enumerate(tensors):
         (folder / str(index)).write_bytes(tensor.numpy().tobytes())
-    command = ["qemu-aarch64", "-cpu", "max", PROGRAM, *map(str, [*words, *range(len(tensors))])]
+    command = [*QEMU, PROGRAM, *map(str, [*words, *range(len(tensors))])]
     result = subprocess.run(command, cwd=folder, check=True, stdout=subprocess.PIPE)
     return torch.frombuffer(bytearray(result.stdout), dtype=torch.float32)
 

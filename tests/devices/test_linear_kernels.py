@@ -36,8 +36,9 @@ def test_it_matches_the_reference(kernel, format, tokens, outputs, inputs, monke
     weight = rounding.quantize(torch.randn(outputs, inputs) + 0.3, format)
     x, bias = torch.randn(inputs, tokens, 1).permute(2, 1, 0), torch.randn(outputs)
     expected = product.linear(x, weight, bias, kernel.activation_scheme)
-    # An input that is not rounded keeps at least the 11 bits of float16.
-    assert error(multiply(kernel, x, weight, bias), expected) < 2**-11
+    # A float input keeps the 11 bits of float16, or in IPEX's 4-bit product the 8 of bfloat16.
+    bits = 8 if kernel.name == "ipex_w4a16" else 11
+    assert error(multiply(kernel, x, weight, bias), expected) < 2**-bits
 
 
 @pytest.mark.parametrize(("kernel", "format"), CASES)

@@ -36,7 +36,8 @@ def test_paged_attention_matches_float_attention_on_the_stored_values(dtype, tok
     expected = nodes.attention(*arguments)
     if masking == "causal":
         arguments = *arguments[:2], Scores(size**-0.5, causal=True, from_end=True), torch.float32
-    kernel = KERNELS["triton_paged_attention"].bind(None)
+    kernel = KERNELS["triton_paged_attention"]
+    kernel.load()
     moved = torch.utils._pytree.tree_map_only(torch.Tensor, lambda x: x.to(DEVICE), arguments)
     assert error(kernel.attend(*moved).cpu(), expected) < 2e-3
 
@@ -71,7 +72,9 @@ def test_inductor_takes_the_rest_and_refolding_keeps_addresses():
 
 
 @pytest.mark.usefixtures("as_on_a_gpu")
-def test_a_language_model_generates_on_an_8_bit_cache():
+def test_a_language_model_generates_on_an_8_bit_cache(monkeypatch):
+    # Inductor 2.8 writes C++ for transformers' mask that does not compile.
+    monkeypatch.setitem(handing_over.COMPILERS, "cpu", "aot_eager")
     model = tiny(LlamaForCausalLM, num_hidden_layers=1).to(DEVICE)
     ids = torch.arange(3, 9, device=DEVICE)[None]
     settings = {"max_new_tokens": 2, "output_logits": True, "return_dict_in_generate": True}

@@ -30,9 +30,8 @@ class TritonKernel(Kernel):
             return Refusal(f"needs {wanted}, got sm{level}")
         return refuse_library(device, "triton", "3.4", "cuda")
 
-
-def _launching() -> Any:
-    return importlib.import_module(".launching", __name__)
+    def load(self) -> None:
+        importlib.import_module(".launching", __name__)
 
 
 class TritonLinear(TritonKernel, QuantizedKernel):
@@ -41,10 +40,6 @@ class TritonLinear(TritonKernel, QuantizedKernel):
     def __init__(self, codes: str, oldest: int) -> None:
         super().__init__("triton_{}", codes, "dynamic")
         self.capabilities, self.wide_peak = range(oldest, 1000), math.inf
-
-    def bind(self, site: LinearSite) -> QuantizedKernel:
-        _launching()
-        return super().bind(site)
 
     def lay_out(self, weight: Quantized) -> tuple[Tensor | None, ...]:
         """Scales and zero points by group first, so that a tile's are consecutive."""
@@ -87,10 +82,6 @@ class TritonPagedAttention(TritonKernel):
         if site.head_size > 256:
             return Refusal(f"needs heads of at most 256 channels, got {site.head_size}")
         return refuse_float_cache(site) or refuse_dtype(site)
-
-    def bind(self, site: AttentionSite) -> Kernel:
-        _launching()
-        return self
 
     def attend(self, query: Heads, keys: Any, scores: Scores, dtype: torch.dtype) -> Tensor:
         assert isinstance(keys, Pages)

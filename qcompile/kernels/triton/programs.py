@@ -1,7 +1,5 @@
 """The Triton programs. `formats` is their reference. Their arguments have Triton's own types."""
 
-from typing import Any
-
 import triton
 import triton.language as tl
 
@@ -9,7 +7,7 @@ _TINY = tl.constexpr(1.1754944e-38)
 
 
 @triton.jit
-def _hadamard(x: Any, ROWS: tl.constexpr, BLOCK: tl.constexpr) -> Any:
+def _hadamard(x: tl.tensor, ROWS: tl.constexpr, BLOCK: tl.constexpr) -> tl.tensor:
     """Each stage pairs neighbours, and moves the index's lowest bit to the top."""
     for stage in tl.static_range(7):
         if (1 << stage) < BLOCK:
@@ -19,7 +17,7 @@ def _hadamard(x: Any, ROWS: tl.constexpr, BLOCK: tl.constexpr) -> Any:
 
 
 @triton.jit
-def _decode_fp8(codes: Any, EXPONENT: tl.constexpr) -> Any:
+def _decode_fp8(codes: tl.tensor, EXPONENT: tl.constexpr) -> tl.tensor:
     """Moves the fields into a float16's, whose bias is 8 more than that of e4m3."""
     bits = codes.to(tl.uint8, bitcast=True).to(tl.uint16)
     if EXPONENT == 5:
@@ -31,7 +29,7 @@ def _decode_fp8(codes: Any, EXPONENT: tl.constexpr) -> Any:
 
 @triton.jit
 def round_tokens(
-    x: Any, left: Any, steps: Any, channels: Any, depth: Any,
+    x: tl.tensor, left: tl.tensor, steps: tl.tensor, channels: tl.tensor, depth: tl.tensor,
     ROWS: tl.constexpr, BLOCK: tl.constexpr, ROTATE: tl.constexpr, LEFT: tl.constexpr,
 ) -> None:  # fmt: skip
     """One token. Its step also keeps a float16 result within range. FP8 has one per block."""
@@ -65,9 +63,10 @@ def round_tokens(
 
 @triton.jit
 def multiply(
-    left: Any, steps: Any, codes: Any, scales: Any, zeros: Any, bias: Any, y: Any,
-    tokens: Any, outputs: Any, DEPTH: tl.constexpr, GROUP: tl.constexpr,
-    CODES: tl.constexpr, LEFT: tl.constexpr, M: tl.constexpr, N: tl.constexpr, K: tl.constexpr,
+    left: tl.tensor, steps: tl.tensor, codes: tl.tensor, scales: tl.tensor, zeros: tl.tensor,
+    bias: tl.tensor, y: tl.tensor, tokens: tl.tensor, outputs: tl.tensor, DEPTH: tl.constexpr,
+    GROUP: tl.constexpr, CODES: tl.constexpr, LEFT: tl.constexpr, M: tl.constexpr, N: tl.constexpr,
+    K: tl.constexpr,
 ) -> None:  # fmt: skip
     """One tile of M tokens and N outputs. K divides GROUP. Rows past the end wrap around."""
     across = tl.cdiv(tokens, M)
@@ -113,7 +112,7 @@ def multiply(
 
 
 @triton.jit
-def _read_page(at: Any, inside: Any, EXPONENT: tl.constexpr) -> Any:
+def _read_page(at: tl.tensor, inside: tl.tensor, EXPONENT: tl.constexpr) -> tl.tensor:
     codes = tl.load(at, inside, 0)
     if EXPONENT == 0:
         return codes.to(tl.float32)
@@ -123,10 +122,10 @@ def _read_page(at: Any, inside: Any, EXPONENT: tl.constexpr) -> Any:
 
 @triton.jit
 def attend(
-    query: Any, pages: Any, scales: Any, table: Any, lengths: Any, bias: Any, keep: Any, y: Any,
-    page_stride: Any, scale_stride: Any, page_count: Any, table_width: Any,
-    bias_strides: Any, keep_strides: Any, tokens: Any, longest: Any,
-    scale: Any, soft_cap: Any, fill: Any,
+    query: tl.tensor, pages: tl.tensor, scales: tl.tensor, table: tl.tensor, lengths: tl.tensor,
+    bias: tl.tensor, keep: tl.tensor, y: tl.tensor, page_stride: tl.tensor, scale_stride: tl.tensor,
+    page_count: tl.tensor, table_width: tl.tensor, bias_strides: tl.tensor, keep_strides: tl.tensor,
+    tokens: tl.tensor, longest: tl.tensor, scale: tl.tensor, soft_cap: tl.tensor, fill: tl.tensor,
     HEADS: tl.constexpr, GROUP: tl.constexpr, SIZE: tl.constexpr, PADDED: tl.constexpr,
     PAGE: tl.constexpr, EXPONENT: tl.constexpr, CAUSAL: tl.constexpr, FROM_END: tl.constexpr,
     NAN_IF_EMPTY: tl.constexpr, M: tl.constexpr, N: tl.constexpr,
@@ -185,7 +184,13 @@ def attend(
 
 @triton.jit
 def _read_mask(
-    mask: Any, strides: Any, sequence: Any, head: Any, token: Any, key: Any, seen: Any
-) -> Any:
+    mask: tl.tensor,
+    strides: tl.tensor,
+    sequence: tl.tensor,
+    head: tl.tensor,
+    token: tl.tensor,
+    key: tl.tensor,
+    seen: tl.tensor,
+) -> tl.tensor:
     rows = sequence * strides[0] + head.to(tl.int64) * strides[1] + token.to(tl.int64) * strides[2]
     return tl.load(mask + rows[:, None] + key[None, :] * strides[3], seen, 0)
