@@ -3,14 +3,28 @@ PYTHON ?= python3
 BIN := .venv/bin
 SOURCES := CMakeLists.txt pyproject.toml $(shell find csrc -type f)
 CXX_FILES := $(shell find csrc benchmarks tests -name '*.h' -o -name '*.c' -o -name '*.cpp')
+PYTEST := pytest -q -n auto --maxprocesses 4
+CORE_TESTS := $(patsubst %,tests/test_%.py,\
+  attention cache generation gradients in_place kernels linear torch_internals weights)
 
-.PHONY: demo test lint bench
+.PHONY: demo test test-slow test-devices lint bench
 
 demo: .venv/.built
 	$(BIN)/qcompile bench
 
 test: .venv/.built
-	$(BIN)/pytest -q -n auto --maxprocesses 4
+	$(BIN)/$(PYTEST)
+
+# The manual's samples, the examples, and checkpoints packed by other libraries.
+test-slow: .venv/.owners
+	$(BIN)/$(PYTEST) tests/slow
+
+# torch_xla and IPEX end at torch 2.8, so the same wheel goes into a second environment.
+test-devices: .venv/.built .venv-devices/.ready build/arm/step
+	$(BIN)/pip wheel -q --no-build-isolation --no-deps -w build/wheel .
+	.venv-devices/bin/pip install -q --force-reinstall --no-deps build/wheel/*.whl
+	.venv-devices/bin/$(PYTEST) tests/devices
+	.venv-devices/bin/$(PYTEST) $(CORE_TESTS)
 
 # mypy cannot follow passes/ to qcompile.passes in the checkout, so it reads the package as it installs.
 lint: .venv/.built
@@ -34,3 +48,25 @@ bench: .venv/.built
 .venv/.built: .venv/.torch $(SOURCES)
 	$(BIN)/pip install -q --no-build-isolation -e '.[dev]'
 	touch $@
+
+# These two ask for another torch, and peft stops working once it finds them. So they are kept apart.
+.venv/.owners: .venv/.built
+	$(BIN)/pip install -q compressed-tensors datasets defuser device-smi logbar pypcre threadpoolctl \
+	  tokenicer torchao zstandard protobuf requests
+	$(BIN)/pip install -q --no-deps --no-build-isolation --upgrade --target build/owners \
+	  autoawq==0.2.9 gptqmodel==7.7.0
+	touch $@
+
+# Triton 3.4's interpreter fails with NumPy 2.4.
+.venv-devices/.ready:
+	$(PYTHON) -m venv .venv-devices
+	.venv-devices/bin/pip install -q --no-compile torch==2.8.0 torch_xla==2.8.1 jax==0.6.2 'numpy<2.4' \
+	  intel-extension-for-pytorch==2.8.0 peft pillow pytest pytest-xdist sentence-transformers xxhash
+	touch $@
+
+# Needs Debian's g++-aarch64-linux-gnu, and qemu-user to run.
+build/arm/step: $(SOURCES) tests/devices/step.cpp | .venv/.torch
+	$(BIN)/cmake -S . -B build/arm -DCMAKE_BUILD_TYPE=Release -DQCOMPILE_TEST_PROGRAM=ON \
+	  -DQCOMPILE_WERROR=ON -DCMAKE_SYSTEM_NAME=Linux -DCMAKE_SYSTEM_PROCESSOR=aarch64 \
+	  -DCMAKE_CXX_COMPILER=aarch64-linux-gnu-g++
+	$(BIN)/cmake --build build/arm --parallel

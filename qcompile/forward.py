@@ -107,7 +107,7 @@ class CompiledForward:
             if hooks not in self._by_hooks:
                 backend = ModelBackend(self.root, self.config)
                 # XLA compiles for each shape anyway, and some of its operators reject open sizes.
-                dynamic = not any(weight.is_xla for weight in self.module.parameters())
+                dynamic = all(weight.device.type != "xla" for weight in self.module.parameters())
                 traced = Traced(backend, type(self.module).__name__, dynamic)
                 self._by_hooks.setdefault(hooks, traced)
             current = self._current = added, self._by_hooks[hooks]

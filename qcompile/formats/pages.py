@@ -58,7 +58,7 @@ def read(
 
     def read_side(side: int) -> Tensor:
         # Older releases of torch cannot index float8.
-        source = pages if scales is None or pages.is_xla else pages.view(torch.int8)
+        source = pages if scales is None or not pages.is_cpu else pages.view(torch.int8)
         x = source[page * exists, layer, side, :, place]
         x = x if x.dtype is pages.dtype else x.view(pages.dtype)
         if scales is not None:

@@ -4,7 +4,7 @@ from pathlib import Path
 import pytest
 from support import run_python
 
-ROOT = Path(__file__).parents[1]
+ROOT = Path(__file__).parents[2]
 SAMPLES = {
     page.name: re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL)
     for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]

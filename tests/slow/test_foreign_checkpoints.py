@@ -2,8 +2,10 @@
 
 import copy
 import json
+from pathlib import Path
 from types import SimpleNamespace
 
+import compressed_tensors as ct
 import pytest
 import safetensors.torch
 import torch
@@ -14,8 +16,13 @@ from torch import nn
 import qcompile
 from qcompile.layers import QuantizedLinear
 
-ct = pytest.importorskip("compressed_tensors")
+OWNERS = Path(__file__).parents[2] / "build" / "owners"
 IDS = torch.arange(3, 27).view(2, 12)
+
+
+@pytest.fixture(autouse=True)
+def owners(monkeypatch):
+    monkeypatch.syspath_prepend(OWNERS)
 
 
 def llama():
@@ -71,7 +78,7 @@ def on_grid(layer, bits, groups):
 
 @pytest.mark.parametrize("group_size", [32, 128])
 def test_awq(tmp_path, group_size):
-    gemm = pytest.importorskip("awq.modules.linear.gemm")
+    from awq.modules.linear import gemm
 
     def pack(layer):
         scales, zeros = on_grid(layer, 4, torch.arange(layer.in_features) // group_size)
@@ -95,7 +102,7 @@ def test_awq(tmp_path, group_size):
     ],
 )
 def test_gptq(tmp_path, bits, group_size, layout, act_order):
-    layers = pytest.importorskip("gptqmodel.nn_modules.qlinear.torch")
+    from gptqmodel.nn_modules.qlinear import torch as layers
     from gptqmodel.utils.model import convert_gptq_v2_to_v1_format_module
 
     def pack(layer):
