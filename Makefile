@@ -20,11 +20,12 @@ test-slow: .venv/.owners
 	$(BIN)/$(PYTEST) tests/slow
 
 # torch_xla and IPEX end at torch 2.8, so the same wheel goes into a second environment.
+# Loading torch_xla turns dynamic shapes off, which the core tests need.
 test-devices: .venv/.built .venv-devices/.ready build/arm/step
 	$(BIN)/pip wheel -q --no-build-isolation --no-deps -w build/wheel .
 	.venv-devices/bin/pip install -q --force-reinstall --no-deps build/wheel/*.whl
 	.venv-devices/bin/$(PYTEST) tests/devices
-	.venv-devices/bin/$(PYTEST) $(CORE_TESTS)
+	TORCH_DEVICE_BACKEND_AUTOLOAD=0 .venv-devices/bin/$(PYTEST) $(CORE_TESTS)
 
 # mypy cannot follow passes/ to qcompile.passes in the checkout, so it reads the package as it installs.
 lint: .venv/.built

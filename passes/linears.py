@@ -16,6 +16,7 @@ from .spellings import call, uncast, viewed
 from .values import (
     all_equal,
     columns_of,
+    dimension_order,
     dtype,
     example,
     is_contiguous,
@@ -139,14 +140,30 @@ def _make_linear(
     ):
         return
     in_features, out_features = (pin(weight, dim) for dim in ((0, 1) if transposed else (1, 0)))
-    if not is_contiguous(node) or shape(x)[-1] != in_features:
+    if shape(x)[-1] != in_features or not (is_contiguous(node) or bias is None):
         return
     if effects.is_written(parameter):
         node.meta["left"] = "linear", parameter, "the graph itself changes the weight"
         return
     if transposed:
         weight = emit(node, "t", weight)
-    if bias is None or _is_bias(bias, out_features):
+    if not is_contiguous(node):
+        # As `einsum` may give. A later `view` could depend on this layout.
+        value = example(node).new_empty(example(node).shape)
+        y = emit(node, nodes.linear, x, nodes.Product(weight, None, dtype(node)), value=value)
+        order = dimension_order(node)
+        y = emit(node, "contiguous", emit(node, "permute", y, order))
+        replace(
+            node,
+            emit(
+                node,
+                "permute",
+                y,
+                sorted(range(len(order)), key=order.__getitem__),
+                value=example(node),
+            ),
+        )
+    elif bias is None or _is_bias(bias, out_features):
         substitute(node, nodes.linear, x, nodes.Product(weight, bias, dtype(node)))
     else:
         product = emit(

@@ -108,6 +108,12 @@ def is_contiguous(node: Node) -> bool:
     return has_strides(node, [math.prod(sizes[dim + 1 :]) for dim in range(len(sizes))])
 
 
+def dimension_order(node: Node) -> list[int]:
+    """The dimensions from the longest stride to the shortest, in the call that was traced."""
+    hints = [getattr(getattr(n, "node", None), "hint", n) or 0 for n in example(node).stride()]
+    return sorted(range(len(hints)), key=hints.__getitem__, reverse=True)
+
+
 def is_token_major(node: Node) -> bool:
     """Whether a [batch, heads, tokens, size] tensor lies in memory with tokens before heads."""
     _, heads, tokens, size = shape(node)

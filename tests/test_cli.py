@@ -59,4 +59,4 @@ def test_a_wrong_option_is_one_line(capsys):
 
 def test_it_runs_as_a_module():
     text = subprocess.check_output([sys.executable, "-m", "qcompile", "doctor"], text=True)
-    assert f"torch {torch.__version__}" in text
+    assert f"torch {torch.__version__.partition('+')[0]}" in text

@@ -72,7 +72,7 @@ def test_the_gate_sees_only_misses():
         if compile_frame():
             misses.append(code.co_name)
 
-    double = internals.compile_with_gate(lambda x: 2 * x, lambda graph, _: graph, gate, 8)
+    double = internals.compile_with_gate(lambda x: 2 * x, lambda graph, _: graph, gate, 8, True)
     for shape in ((2, 2), (3, 5), (4,)):
         assert torch.equal(double(torch.ones(shape)), torch.full(shape, 2.0))
     assert misses == ["<lambda>"] * 2

@@ -138,7 +138,8 @@ class KVCache(Cache):
         free[table[:, :full]] = False
         fresh = free.nonzero()[: len(table) * (width - full)].view(width - full, len(table)).T
         if partial := self.length % PAGE_SIZE:
-            for tensor in (pages,) if scales is None else (pages, scales):
+            # Older releases of torch cannot index float8.
+            for tensor in (pages,) if scales is None else (pages.view(torch.int8), scales):
                 tensor[fresh[:, 0], :, :, :, :partial] = tensor[table[:, full], :, :, :, :partial]
         table[:, full:] = fresh
         self.pool = Pool(pages, scales, table)
