@@ -106,6 +106,8 @@ def _check_attention(query: Heads, keys: Sequence[Heads], scores: Scores) -> lis
     expect("the value", value, (*key.shape[:3], None), device)
     if 0 in (heads, key.shape[1], size, value.shape[3]) or heads % key.shape[1]:
         raise ValueError(f"a query of {query.tensor.shape} cannot attend to {key.shape}")
+    if scores.from_end and key.shape[2] < tokens:
+        raise ValueError(f"{tokens} queries cannot be the last of {key.shape[2]} keys")
     for tensor, cos, sin in (query, *keys):
         if cos is not None or sin is not None:
             if (turned := cos.shape[-1]) % 2 or not 0 < turned <= tensor.shape[3]:
