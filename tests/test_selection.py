@@ -181,7 +181,7 @@ def test_the_route_of_every_format_dtype_and_device_is_pinned():
 def test_a_refusal_says_what_is_missing(device, settings, reason):
     found = route(device, **settings)
     assert found.kernel is None
-    assert reason in " ".join(found.rejected.values())
+    assert reason in list(found.rejected.values())[-1]
 
 
 def test_naming_a_provider_that_is_not_installed_says_what_to_install():

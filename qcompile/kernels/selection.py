@@ -47,12 +47,14 @@ def select(site: Site, config: Config, device: Device, kernels: Sequence[Kernel]
 
     rejected: dict[str, str] = {}
     other_policies: dict[str, str] = {}
-    possible = False
+    possible, supported = False, set()
     for kernel in candidates:
         if (mismatch := _refuse_policy(kernel, config) or kernel.refuse_format(site)) is not None:
             other_policies[kernel.name] = mismatch
             continue
-        refusal = kernel.is_supported(device) or kernel.can_implement(site)
+        if (refusal := kernel.is_supported(device)) is None:
+            supported.add(kernel.name)
+            refusal = kernel.can_implement(site)
         possible |= refusal is None
         if (reason := _refuse_choice(kernel, config) or refusal) is None:
             return Route(kernel.bind(site), rejected)
@@ -63,7 +65,12 @@ def select(site: Site, config: Config, device: Device, kernels: Sequence[Kernel]
     if possible and (site.kind == "linear" or named):
         reasons = "".join(f"\n  {name}: {why}" for name, why in (rejected | other_policies).items())
         raise NoKernelError(f"kernels and disabled_kernels leave no kernel for {site}:{reasons}")
-    return Route(None, rejected or other_policies)
+
+    # The report shows the last reason, so it should be that of the kernel which came closest.
+    def closeness(name: str) -> tuple[bool, bool]:
+        return name in supported, "install" in rejected[name]
+
+    return Route(None, {n: rejected[n] for n in sorted(rejected, key=closeness)} or other_policies)
 
 
 def _with_format(site: LinearSite, config: Config) -> tuple[LinearSite, Config]:
