@@ -25,7 +25,7 @@ test-devices: .venv/.built .venv-devices/.ready build/arm/step
 	$(BIN)/pip wheel -q --no-build-isolation --no-deps -w build/wheel .
 	.venv-devices/bin/pip install -q --force-reinstall --no-deps build/wheel/*.whl
 	.venv-devices/bin/$(PYTEST) tests/devices
-	TORCH_DEVICE_BACKEND_AUTOLOAD=0 .venv-devices/bin/$(PYTEST) $(CORE_TESTS)
+	USE_TORCH_XLA=0 TORCH_DEVICE_BACKEND_AUTOLOAD=0 .venv-devices/bin/$(PYTEST) $(CORE_TESTS)
 
 # mypy cannot follow passes/ to qcompile.passes in the checkout, so it reads the package as it installs.
 lint: .venv/.built

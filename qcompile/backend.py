@@ -16,7 +16,7 @@ from .config import Config
 from .passes.canonicalize import canonicalize, canonicalize_linears
 from .planning import Planner
 from .records import Record
-from .torch_internals import reset_with_dynamo, running_module
+from .torch_internals import let_dynamo_trace_encoder_layers, reset_with_dynamo, running_module
 
 FindModel = Callable[[], nn.Module | None]
 """Gives the module that names are relative to, if there is one."""
@@ -123,3 +123,4 @@ class ModelBackend:
 
 
 named_backend = NamedBackend()
+let_dynamo_trace_encoder_layers()

@@ -4,6 +4,7 @@ Dynamo is imported inside the functions, which keeps `import qcompile` fast.
 """
 
 import contextlib
+import functools
 import re
 import sys
 from collections.abc import Callable, Iterator
@@ -103,6 +104,15 @@ def checkpointed_body(graph: GraphModule, node: Node) -> GraphModule | None:
         return None
     body: GraphModule = getattr(graph, node.all_input_nodes[0].target)  # type: ignore[arg-type]
     return body
+
+
+@functools.cache
+def let_dynamo_trace_encoder_layers() -> torch.library.Library:
+    """Older releases cannot give this operator's shape, and leave the whole model to eager."""
+    library, name = torch.library.Library("aten", "IMPL"), "_transformer_encoder_layer_fwd"
+    if not torch._C._dispatch_has_kernel_for_dispatch_key(f"aten::{name}", "Meta"):
+        library.impl(name, lambda x, *_, **__: x.new_empty(x.shape), "Meta")
+    return library
 
 
 def is_usage_log(node: Node) -> bool:

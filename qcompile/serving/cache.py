@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ..config import Config
+from ..config import DEVICE_TYPES, Config
 from ..formats.pages import DTYPES
 from ..report import format_bytes
 from .step import Pool, Step
@@ -63,6 +63,8 @@ class KVCache(Cache):
     ) -> None:
         """`config` is the model's. The other two default to their environment variables."""
         self.options = Config(kv_cache_dtype=kv_cache_dtype, max_model_len=max_model_len)
+        # Resolved here, since older releases of Dynamo cannot trace that.
+        self._by_device = {device: self.options.for_device(device) for device in DEVICE_TYPES}
         count = pageable_layers(dynamic_cache(config))
         if count == 0:
             raise ValueError(f"{config.model_type} caches more than keys and values per token")
@@ -106,7 +108,7 @@ class KVCache(Cache):
 
     def _reserve(self, batch: int, geometry: Geometry) -> Pool:
         layers, heads, size, dtype, device = geometry
-        options = self.options.for_device(device.type)
+        options = self._by_device.get(device.type, self.options)
         least = _LEAST_CPU_LIMIT if device.type == "cpu" else 0
         self.limit = options.max_model_len or max(self.model_limit, least)
         # Dynamo would compile anew for a table that is one page wide.
