@@ -14,7 +14,7 @@ class LastHiddenState(torch.nn.Module):
         return self.model(ids, use_cache=False)[0]
 
 
-def _caller(model, **generation):
+def caller(model, **generation):
     if not hasattr(model, "generate"):
         return model
     lengths = {"min_new_tokens": NEW_TOKENS, "max_new_tokens": NEW_TOKENS}
@@ -24,11 +24,11 @@ def _caller(model, **generation):
 
 
 def eager(model, ids, folder):
-    return _caller(model)
+    return caller(model)
 
 
 def eager_bfloat16(model, ids, folder):
-    return _caller(model.bfloat16())
+    return caller(model.bfloat16())
 
 
 def qcompile(model, ids, folder):
@@ -36,7 +36,7 @@ def qcompile(model, ids, folder):
         return torch.compile(model, backend="qcompile")
     import qcompile
 
-    return _caller(qcompile.compile(model))
+    return caller(qcompile.compile(model))
 
 
 def torchao(model, ids, folder):
@@ -48,7 +48,7 @@ def torchao(model, ids, folder):
     else:
         quantization.quantize_(model, quantization.Int8DynamicActivationInt8WeightConfig())
     model.forward = torch.compile(model.forward)
-    return _caller(model, cache_implementation="static")
+    return caller(model, cache_implementation="static")
 
 
 def _to_onnx(model, ids, folder):

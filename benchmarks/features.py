@@ -36,6 +36,20 @@ def batch(text):
     compare({"batch 1": lambda: run(ids[:1].clone()), "batch 8": lambda: run(ids)}, {"batch 8": 8})
 
 
+def interfaces(text):
+    """generate() on SmolLM2-135M, compiled in each way."""
+    model = samples.load_model(SMOL("135M"))
+    ids, named = samples.sample_tokens(model, 1, 32, text), copy.deepcopy(model)
+    named.compile(backend="qcompile")
+    runs = {
+        "qcompile.compile": engines.qcompile(model, None, None),
+        "qcompile.load": engines.caller(qcompile.load(SMOL("135M"))),
+        "model.compile": engines.caller(named),
+        "model.compile, static cache": engines.caller(named, cache_implementation="static"),
+    }
+    compare({name: lambda run=run: run(ids) for name, run in runs.items()})
+
+
 def context(text):
     """One step at a context of 4,096, SmolLM2-135M in bfloat16."""
     model = qcompile.compile(samples.load_model(SMOL("135M")).bfloat16())
@@ -61,9 +75,7 @@ def formats(text):
         for dtype in ("int8", "int4", "fp8")
     }
     compare({name: lambda m=m: m.model(ids, use_cache=False) for name, m in models.items()})
-    compare(
-        {name: lambda m=m: engines.eager(m, None, None)(ids[:, :32]) for name, m in models.items()}
-    )
+    compare({name: lambda m=m: engines.caller(m)(ids[:, :32]) for name, m in models.items()})
 
 
 def calibration(text):
@@ -154,7 +166,10 @@ def memory(text):
     print(f"  SmolLM2-360M, {packed:.0f} MB: {after:.2f}x once loaded, {peak:.2f}x at the peak")
 
 
-FEATURES = {f.__name__: f for f in (batch, context, formats, calibration, update, exported, memory)}
+FEATURES = {
+    f.__name__: f
+    for f in (batch, interfaces, context, formats, calibration, update, exported, memory)
+}
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)

@@ -16,7 +16,12 @@ from .config import Config
 from .passes.canonicalize import canonicalize, canonicalize_linears
 from .planning import Planner
 from .records import Record
-from .torch_internals import let_dynamo_trace_encoder_layers, reset_with_dynamo, running_module
+from .torch_internals import (
+    let_dynamo_trace_encoder_layers,
+    open_sizes_allowed,
+    reset_with_dynamo,
+    running_module,
+)
 
 FindModel = Callable[[], nn.Module | None]
 """Gives the module that names are relative to, if there is one."""
@@ -42,7 +47,8 @@ def compile_graph(
         if not getattr(model(), "training", True):
             _warn_of_gradients()
     if reason is None:
-        canonicalize(captured.graph)
+        with open_sizes_allowed():
+            canonicalize(captured.graph)
     return Binder(Planner(captured, config, reason, mode), original, model, as_trained)
 
 
@@ -53,7 +59,8 @@ def _quantizes_training(config: Config, inputs: list[Any]) -> bool:
 
 def _for_training(config: Config, model: FindModel, captured: Captured) -> Binder:
     original = plain(captured)
-    canonicalize_linears(captured.graph)
+    with open_sizes_allowed():
+        canonicalize_linears(captured.graph)
     return Binder(Planner(captured, config, None), original, model, None)
 
 

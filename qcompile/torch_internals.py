@@ -68,6 +68,13 @@ def local_shard(tensor: Tensor) -> Tensor:
     return getattr(tensor, "_local_tensor", tensor)
 
 
+def open_sizes_allowed() -> Any:
+    """Without this, some operators of older releases reject a fake tensor of dynamic shape."""
+    from torch._dispatch.python import enable_python_dispatcher
+
+    return enable_python_dispatcher()
+
+
 def sizes_of_one_stay_open() -> Any:
     """Tracing would otherwise take an example's size of 1 to be fixed."""
     import torch.fx.experimental._config as shape_config
