@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from ..formats.format import SCALE_DTYPES, Format, Quantized
+from ..formats.packing import split_nibbles
 from ..formats.rotation import pad
 from .files import CheckpointError, Tensors
 
@@ -89,9 +90,9 @@ class Reader:
 
 
 def split_words(words: Tensor, bits: int) -> Tensor:
-    """The fields of int32 words, lowest first, along the last dimension."""
+    """The fields of int32 words, lowest first, along the rows of a matrix."""
     fields = words.contiguous().view(torch.uint8)
-    return fields if bits == 8 else torch.stack([fields & 15, fields >> 4], -1).flatten(-2)
+    return fields if bits == 8 else split_nibbles(fields, 1)
 
 
 def words_for(count: int, bits: int) -> int:
