@@ -39,15 +39,19 @@ def qcompile(model, ids, folder):
     return caller(qcompile.compile(model))
 
 
-def torchao(model, ids, folder):
+def with_torchao(model, generates):
     """With Inductor and frozen weights: w8a8, or for generation w8a16 in bfloat16, its fastest."""
     from torchao import quantization
 
-    if hasattr(model, "generate"):
+    if generates:
         quantization.quantize_(model.bfloat16(), quantization.Int8WeightOnlyConfig())
     else:
         quantization.quantize_(model, quantization.Int8DynamicActivationInt8WeightConfig())
     model.forward = torch.compile(model.forward)
+
+
+def torchao(model, ids, folder):
+    with_torchao(model, hasattr(model, "generate"))
     return caller(model, cache_implementation="static")
 
 

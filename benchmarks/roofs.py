@@ -4,10 +4,12 @@ import ctypes
 import functools
 import subprocess
 import tempfile
+from collections import Counter
 from pathlib import Path
 
+from qcompile import roofline
 from qcompile.kernels.cpu.memory import allocate
-from qcompile.roofline import Roofs
+from qcompile.layers import float_matrix
 
 
 @functools.cache
@@ -29,4 +31,25 @@ def measure():
     library, data = _probe()
     int8 = max(library.int8_rate() for _ in range(3))
     bandwidth = max(library.read_rate(data.data_ptr(), data.nbytes) for _ in range(3))
-    return Roofs(int8 / 2, int8, bandwidth)
+    return roofline.Roofs(int8 / 2, int8, bandwidth)
+
+
+def work_of(model, call):
+    """How often a call runs a linear layer of each count of tokens, inputs and outputs."""
+    work = Counter()
+
+    def count(layer, inputs, _):
+        work[(inputs[0].shape[:-1].numel(), *float_matrix(layer).T.shape)] += 1
+
+    layers = [layer for layer in model.modules() if float_matrix(layer) is not None]
+    hooks = [layer.register_forward_hook(count) for layer in layers]
+    call()
+    for hook in hooks:
+        hook.remove()
+    return work
+
+
+def least_seconds(work, weight_bytes):
+    """The linear layers alone, at the roofs as they are now."""
+    now = measure()
+    return sum(count * roofline.seconds(now, *sizes, weight_bytes) for sizes, count in work.items())

@@ -12,7 +12,6 @@ import statistics
 import subprocess
 import tempfile
 import time
-from collections import Counter
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
@@ -21,8 +20,7 @@ import engines
 import roofs
 import torch
 
-from qcompile import roofline
-from qcompile.cli.timing import time_round
+from qcompile.cli.timing import median_ratio, time_round
 from qcompile.report import table
 
 
@@ -52,7 +50,7 @@ _running = {}
 
 
 def start(workload, engine, text):
-    """Returns the seconds to the first result, the error, and the count of each layer shape."""
+    """Returns the seconds to the first result, the error, and the linear layers' work."""
     os.dup2(2, 1)
     _running["folder"] = tempfile.TemporaryDirectory()
     folder = Path(_running["folder"].name)
@@ -67,8 +65,9 @@ def start(workload, engine, text):
     ids = samples.sample_tokens(model, workload.batch, workload.length, text)
     if not workload.generates:
         model = engines.LastHiddenState(model.base_model).eval()
-    linears = [layer for layer in model.modules() if isinstance(layer, torch.nn.Linear)]
-    shapes = Counter((layer.in_features, layer.out_features) for layer in linears)
+    work = (
+        roofs.work_of(model, lambda: engines.caller(model)(ids)) if engine == "qcompile" else None
+    )
     expected = None if workload.generates else model(ids)
 
     begin = time.perf_counter()
@@ -80,7 +79,7 @@ def start(workload, engine, text):
     error = (
         None if expected is None else float((result.float() - expected).norm() / expected.norm())
     )
-    return cold, error, shapes
+    return cold, error, work
 
 
 def one_round():
@@ -106,18 +105,6 @@ def llama_round(workload, arguments):
     )
 
 
-def least_seconds(workload, shapes, machine):
-    """The linear layers alone, at the machine's roofs."""
-    steps = {workload.batch * workload.length: 1}
-    if workload.generates:
-        steps[workload.batch] = engines.NEW_TOKENS - 1
-    return sum(
-        repeats * count * roofline.seconds(machine, tokens, *shape, workload.bits / 8)
-        for tokens, repeats in steps.items()
-        for shape, count in shapes.items()
-    )
-
-
 def compare(workload, arguments):
     names = ["qcompile", *(arguments.peers or workload.peers)]
     names = [name for name in names if name != "llama.cpp" or arguments.llama_bench]
@@ -129,7 +116,7 @@ def compare(workload, arguments):
     }
     times, limits = {name: [] for name in names}, []
     for _ in range(arguments.rounds):
-        limits.append(least_seconds(workload, started["qcompile"][2], roofs.measure()))
+        limits.append(roofs.least_seconds(started["qcompile"][2], workload.bits / 8))
         for name in names:
             # The last engine's threads spin for a while before they sleep.
             time.sleep(0.3)
@@ -140,9 +127,6 @@ def compare(workload, arguments):
             )
     for pool in pools.values():
         pool.shutdown()
-
-    def median_ratio(above, below):
-        return statistics.median(a / b for a, b in zip(above, below, strict=True))
 
     return {
         name: {

@@ -37,9 +37,13 @@ def load_model(name: str) -> Any:
         transformers.logging.set_verbosity(verbosity)
 
 
+def prose() -> str:
+    """The language reference that ships with Python."""
+    return " ".join(" ".join(topics.values()).split())
+
+
 def sample_tokens(model: Any, batch: int, length: int, text: Path | None = None) -> Tensor:
-    """From `text`, or from the prose of the language reference that ships with Python."""
-    words = text.read_text("utf-8-sig") if text else " ".join(" ".join(topics.values()).split())
+    words = text.read_text("utf-8-sig") if text else prose()
     tokenizer = transformers.AutoTokenizer.from_pretrained(model.name_or_path)
     ids = tokenizer(words[: 20 * batch * length], add_special_tokens=False, verbose=False).input_ids
     if not ids:
