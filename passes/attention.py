@@ -1,5 +1,6 @@
 """Finds attention, fused or spelled out, and makes it `nodes.attention`."""
 
+import math
 from typing import Any, NamedTuple
 
 import torch
@@ -41,7 +42,7 @@ def attention_site(node: Node) -> AttentionSite:
     assert isinstance(scores, nodes.Scores)
     assert isinstance(query, nodes.Heads)
     cache = dtype(keys.pages) if isinstance(keys, nodes.Pages) else None
-    masked = not scores.from_end or scores.bias is not None or scores.keep is not None
+    masked = not scores.from_end or scores.bias is not None
     return AttentionSite(shape(query.tensor)[-1], shape(node)[-1], dtype(node), cache, masked)
 
 
@@ -152,10 +153,27 @@ def _make_attention(found: _Found, effects: Effects) -> None:
     if shape(shared[0])[1] == shape(shared[1])[1]:
         key, value = (_uncopied(x, reachable) for x in shared)
     keys = _pages(key, value, reachable) or (_heads(key, reachable), _heads(value, reachable))
+    if isinstance(keys, nodes.Pages) and _is_caches_own_mask(scores, keys, result, effects):
+        scores = scores._replace(keep=scores.keep.args[2], causal=True, from_end=True)
     arguments = _heads(query, reachable), keys, scores, dtype(result)
     if put_token_major(result, nodes.attention, *arguments) is None:
         raise Unsupported("the result has an unusual layout")
     erase_unused([query, key, value])
+
+
+def _is_caches_own_mask(
+    scores: nodes.Scores, keys: nodes.Pages, result: Node, effects: Effects
+) -> bool:
+    """Whether the mask is the cache's causal one, narrowed only by padding."""
+    name, args = call(scores.keep)
+    return (
+        name == "causal_mask"
+        and args[0] is keys.lengths
+        and shape(args[2])[1:-1] == (1, 1)
+        and equal(shape(scores.keep)[2], shape(result)[-2])
+        and (scores.fill, scores.soft_cap) == (-math.inf, 0)
+        and effects.can_move([scores.keep], result, harmless="qcompile.cache_append")
+    )
 
 
 def _check_shapes(result: Node, query: Node, key: Node, value: Node, scores: nodes.Scores) -> None:

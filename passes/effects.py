@@ -68,14 +68,18 @@ class Effects:
         memory = self.memory([node])
         return any(writes and writes & memory for writes in self._writes.values())
 
-    def can_move(self, moved: Iterable[Node], to: Node) -> bool:
-        """Whether computing these nodes at `to` instead reads and gives the same values."""
+    def can_move(self, moved: Iterable[Node], to: Node, harmless: str = "") -> bool:
+        """Whether computing these nodes at `to` instead reads and gives the same values.
+
+        `harmless` names an operator that is known to write elsewhere.
+        """
         if not self._writes:
             return True
         for node in moved:
             first, last = sorted((node, to))
             memory = self.memory([node, *node.all_input_nodes])
             for writer, writes in self._writes.items():
-                if first < writer < last and (writes is None or writes & memory):
+                clashes = first < writer < last and (writes is None or writes & memory)
+                if clashes and spelling(writer) != harmless:
                     return False
         return True

@@ -85,6 +85,10 @@ def attention(
     q = _turned(query).to(dtype)
     pair = torch.ops.qcompile.cache_read(*keys) if isinstance(keys, Pages) else map(_turned, keys)
     k, v = (x.to(dtype) for x in pair)
+    if scores.from_end and isinstance(keys, Pages):
+        keep = k.new_ones(k.shape[2], dtype=torch.bool) if scores.keep is None else scores.keep
+        keep = torch.ops.qcompile.causal_mask(keys.lengths, q.shape[2], keep)
+        scores = scores._replace(keep=keep, causal=False)
     if scores.soft_cap or scores.nan_if_empty:
         k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], 1) for x in (k, v))
         y = _softmax(q @ k.mT, scores).to(dtype) @ v

@@ -39,7 +39,7 @@ class AttentionSite:
     cache_dtype: torch.dtype | None = None
     """The type of the pages, if the keys and values come from a paged cache."""
     masked: bool = False
-    """Whether it hides other keys than those after each query, counted from the end."""
+    """Whether it hides other keys than padding and those after each query, counted from the end."""
 
 
 Site = LinearSite | AttentionSite

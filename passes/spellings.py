@@ -40,7 +40,7 @@ def _rectifier(input: Any, inplace: bool = False) -> tuple[Any, ...]:
     return (input,)
 
 
-_READERS = ("cache_read", "quantized_linear", "dequantize")
+_READERS = ("cache_read", "causal_mask", "quantized_linear", "dequantize")
 OWN_READERS = frozenset(f"qcompile.{name}" for name in _READERS)
 """qcompile's operators that change none of their arguments."""
 

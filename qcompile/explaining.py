@@ -93,7 +93,7 @@ def _site(
         name=name,
         kind=place.kind,
         kernel=None if route.kernel is None else route.kernel.name,
-        rejected=dict(route.rejected),
+        rejected={kernel: str(reason) for kernel, reason in route.rejected.items()},
         format="float" if route.kernel is None else route.kernel.format,
         shape=shape,
         bytes_before=before,

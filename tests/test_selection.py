@@ -151,11 +151,12 @@ DEVICES = {
     **{f"sm{n}": Device("cuda", capability=divmod(n, 10)) for n in (70, 75, 80, 86, 89, 90)},
     **{name: Device("xla", name) for name in ("TPU v5 lite", "TPU v5p", "TPU v6 lite", "cpu")},
     "Intel GPU": Device("xpu"),
+    "Intel GPU, torch 2.13": Device("xpu", libraries={"torch": "2.13.0+xpu"}),
 }
 
 
 def route(device, dtype=torch.float16, libraries=LIBRARIES, **options):
-    device = dataclasses.replace(DEVICES[device], libraries=libraries)
+    device = dataclasses.replace(DEVICES[device], libraries=libraries | DEVICES[device].libraries)
     site, config = LinearSite(4096, 4096, dtype, dtype), Config(**options).for_device(device.type)
     return select(site, config, device, registry.all_kernels())
 

@@ -18,10 +18,13 @@ def has_rotated_keys(pages: Tensor) -> bool:
     return pages.dtype is torch.int8 and pages.shape[-1] % 16 == 0
 
 
-def _encode(x: Tensor, dtype: torch.dtype, rotated: bool) -> tuple[Tensor, Tensor]:
+def _encode(x: Tensor, dtype: torch.dtype, rotated: bool, unscaled: bool) -> tuple[Tensor, Tensor]:
     x = hadamard(x.float()) if rotated else x.float()
     largest = (torch.finfo if dtype.is_floating_point else torch.iinfo)(dtype).max
     steps = step_for(x, largest)
+    if unscaled:
+        # With a smaller peak, a token's typical values would be subnormal.
+        steps = torch.where((steps <= 1) & (steps >= 2**-10 / largest), 1, steps)
     exact = (x * steps.reciprocal()).clamp(-largest, largest)
     codes = (exact if dtype.is_floating_point else exact.round()).to(dtype)
     return codes, steps.squeeze(-1) / (block_size(x.shape[-1]) if rotated else 1)
@@ -33,16 +36,35 @@ def _locate(pages: Tensor, table: Tensor, positions: Tensor) -> tuple[Tensor, Te
     return table.gather(1, positions // size).long(), positions % size
 
 
+def check_table(pages: Tensor, table: Tensor, lengths: Tensor, fewest: int) -> None:
+    """What csrc/pages.h checks, for the paths that do not go through it."""
+    page_size, width = pages.shape[4], table.shape[1]
+    if ((lengths < fewest) | (lengths > width * page_size)).any():
+        raise IndexError(f"lengths must be from {fewest} to {width * page_size}, got {lengths}")
+    used = torch.arange(width, device=table.device) * page_size < lengths[:, None]
+    if (used & ((table < 0) | (table >= len(pages)))).any():
+        raise IndexError(f"block_table names a page that is not among the {len(pages)}")
+
+
+def is_unscaled(pages: Tensor, scales: Tensor, table: Tensor, lengths: Tensor, layer: int) -> bool:
+    positions = torch.arange(int(lengths.max()), device=pages.device)
+    page, place = _locate(pages, table, positions * (positions < lengths[:, None]))
+    return bool((scales[page, layer, :, :, place] == 1).all())
+
+
 def append(
     pages: Tensor, scales: Tensor | None, table: Tensor, lengths: Tensor, layer: int,
-    key: Tensor, value: Tensor,
+    key: Tensor, value: Tensor, unscaled: bool = False,
 ) -> None:  # fmt: skip
-    """Writes [sequences, heads, tokens, size] tensors as each sequence's last tokens."""
+    """Writes [sequences, heads, tokens, size] tensors as each sequence's last tokens.
+
+    If `unscaled`, a token that e5m2's own range can hold gets a scale of 1.
+    """
     positions = lengths[:, None] + torch.arange(-key.shape[2], 0, device=pages.device)
     page, place = _locate(pages, table, positions)
     for side, x in enumerate((key.transpose(1, 2), value.transpose(1, 2))):
         if scales is not None:
-            x, steps = _encode(x, pages.dtype, side == 0 and has_rotated_keys(pages))
+            x, steps = _encode(x, pages.dtype, side == 0 and has_rotated_keys(pages), unscaled)
             scales[page, layer, side, :, place] = steps
         pages[page, layer, side, :, place] = x.to(pages.dtype)
 

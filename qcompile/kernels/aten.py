@@ -4,11 +4,12 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.torch_version import TorchVersion
 
 from ..formats import int8, packing, product
 from ..formats.format import Quantized
 from ..passes.sites import LinearSite
-from .interface import Kernel, Refusal, refuse_dtype
+from .interface import Device, Kernel, Refusal, refuse_dtype
 from .quantized import SCHEMES, PackedKernel, QuantizedKernel
 
 
@@ -27,6 +28,16 @@ class AtenInt8(QuantizedKernel):
             y[wide] += self.multiply(tokens.remainders[wide], constant) / int8.REMAINDER_STEPS
         y *= tokens.steps
         return (y if bias is None else y + bias).view(*x.shape[:-1], y.shape[-1])
+
+
+class AtenInt8Xpu(AtenInt8):
+    """IPEX has no int8 product for Intel's GPUs, and torch's own reaches them through oneDNN."""
+
+    device_type = "xpu"
+
+    def is_supported(self, device: Device) -> Refusal | None:
+        found = device.libraries["torch"]
+        return None if TorchVersion(found) >= "2.9" else Refusal(f"needs torch 2.9, got {found}")
 
 
 class AtenGrouped(PackedKernel):
@@ -56,5 +67,6 @@ KERNELS = [
         for codes in ("uint4", "uint8", "fp8")
         for scheme in SCHEMES
     ),
+    *(AtenInt8Xpu("aten_{}_xpu", "int8", scheme) for scheme in SCHEMES),
     AtenFloat(),
 ]

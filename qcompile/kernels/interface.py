@@ -14,6 +14,11 @@ from ..passes.sites import AttentionSite, Heads, LinearSite, Pages, Scores, Site
 Refusal = NewType("Refusal", str)
 """Why a kernel cannot be used, with the values that decide it."""
 
+
+class MissingLibrary(str):
+    """A refusal that the user can mend, by installing what it names."""
+
+
 FLOATS = (torch.float32, torch.bfloat16, torch.float16)
 
 
@@ -87,6 +92,10 @@ class Kernel:
         self, query: Heads, keys: tuple[Heads, Heads] | Pages, scores: Scores, dtype: torch.dtype
     ) -> Tensor:
         """What an attention kernel has instead of the call: see `passes.nodes.attention`."""
+        raise NotImplementedError
+
+    def append(self, *arguments: Any) -> None:
+        """If overridden, stands in for the `cache_append` that feeds the kernel's attention."""
         raise NotImplementedError
 
     @property

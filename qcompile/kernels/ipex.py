@@ -1,5 +1,6 @@
-"""Weight-only products in Intel's extension for PyTorch."""
+"""Weight-only products and paged attention in Intel's extension for PyTorch."""
 
+import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -7,10 +8,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..formats import int8, packing, product
+from ..formats import int8, packing, pages, product
 from ..formats.format import Quantized
-from ..passes.sites import LinearSite
-from .interface import Device, Refusal
+from ..passes import nodes
+from ..passes.sites import AttentionSite, Heads, LinearSite, Pages, Scores
+from .interface import Device, Kernel, Refusal, refuse_dtype
 from .libraries import load_operator, refuse_extension
 from .quantized import WeightOnlyKernel
 
@@ -110,8 +112,61 @@ class IpexInt8(IpexLinear):
         return y
 
 
+class IpexPagedAttention(Kernel):
+    """Reads e5m2 pages in place. IPEX ignores scales, so this kernel writes its tokens unscaled."""
+
+    name = "ipex_paged_attention"
+    kind = "attention"
+    format = "bfloat16"
+
+    def is_supported(self, device: Device) -> Refusal | None:
+        return refuse_extension(device, _LIBRARY, "ipex")
+
+    def can_implement(self, site: AttentionSite) -> Refusal | None:
+        if site.cache_dtype is not torch.float8_e5m2:
+            return Refusal('needs a paged cache with kv_cache_dtype="fp8_e5m2"')
+        return refuse_dtype(site)
+
+    def load(self) -> None:
+        load_operator(_LIBRARY, "torch_ipex.flash_attn_varlen_func")
+
+    def append(self, *arguments: Any) -> None:
+        cache, _, table, lengths, _, key, _ = arguments
+        pages.check_table(cache, table, lengths, key.shape[2])
+        pages.append(*arguments, unscaled=True)  # type: ignore[misc]
+
+    def attend(self, query: Heads, keys: Any, scores: Scores, dtype: torch.dtype) -> Tensor:
+        from intel_extension_for_pytorch.llm.modules import PagedAttention
+
+        assert isinstance(keys, Pages)
+        cache, _, table, lengths, layer, longest, _ = keys
+        batch, _, tokens, _ = query.tensor.shape
+        pages.check_table(cache, table, lengths, tokens)
+        if not (_is_causal(scores, keys, tokens) and pages.is_unscaled(*keys[:5])):
+            return nodes.attention(query, keys, scores, dtype)
+        q = nodes.rotary(query, torch.bfloat16)
+        y, ends = torch.empty_like(q), F.pad(lengths.cumsum(0), (1, 0)).int()
+        PagedAttention.flash_attn_varlen_func(
+            y.flatten(0, 1), q.flatten(0, 1), cache[:, layer, 0], cache[:, layer, 1],
+            torch.arange(batch + 1, dtype=torch.int32) * tokens, ends, tokens, longest,
+            scores.scale, True, table.contiguous(), None, kv_cache_dtype="fp8_e5m2",
+        )  # fmt: skip
+        return y.to(dtype)
+
+
+def _is_causal(scores: Scores, keys: Pages, tokens: int) -> bool:
+    """Whether this call's masks hide the future and nothing else, which is all that IPEX takes."""
+    if scores.bias is not None or scores.soft_cap or scores.fill != -math.inf:
+        return False
+    every = torch.ones(keys.length, dtype=torch.bool)
+    causal = torch.ops.qcompile.causal_mask(keys.lengths, tokens, every)
+    seen = (every if scores.keep is None else scores.keep) & (causal if scores.from_end else True)
+    return scores.causal == scores.from_end and bool((seen == causal).all())
+
+
 KERNELS = [
     IpexInt4("ipex_{}", "cpu"),
     *(IpexInt8("ipex_{}", codes) for codes in ("int8", "uint8")),
     IpexInt4("ipex_{}_xpu", "xpu"),
+    IpexPagedAttention(),
 ]

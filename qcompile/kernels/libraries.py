@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch.torch_version import TorchVersion
 
-from .interface import Device, Refusal
+from .interface import Device, MissingLibrary, Refusal
 
 LIBRARIES = ("torch", "triton", "torch_xla", "jax", "intel_extension_for_pytorch")
 
@@ -26,12 +26,16 @@ def installed() -> dict[str, str]:
     return {name: version for name in LIBRARIES if (version := version_of(name)) is not None}
 
 
+def _missing(reason: str) -> Refusal:
+    return Refusal(MissingLibrary(reason))
+
+
 def refuse_library(device: Device, name: str, least: str, extra: str) -> Refusal | None:
     found, remedy = device.libraries.get(name), f"install qcompile's [{extra}] extra"
     if found is None:
-        return Refusal(f"needs {name} {least} or later; {remedy}")
+        return _missing(f"needs {name} {least} or later; {remedy}")
     if TorchVersion(found) < least:
-        return Refusal(f"needs {name} {least} or later, got {found}; {remedy}")
+        return _missing(f"needs {name} {least} or later, got {found}; {remedy}")
     return None
 
 
@@ -41,7 +45,7 @@ def refuse_extension(device: Device, name: str, extra: str) -> Refusal | None:
         return refusal
     own, found = (".".join(device.libraries[key].split(".")[:2]) for key in (name, "torch"))
     if own != found:
-        return Refusal(f"{name} {own} needs torch {own}, got {found}; install torch=={own}.*")
+        return _missing(f"{name} {own} needs torch {own}, got {found}; install torch=={own}.*")
     return None
 
 

@@ -8,7 +8,7 @@ from ..config import Config
 from ..formats.format import choose_format, parse_format
 from ..parsing import nearest
 from ..passes.sites import LinearSite, Site
-from .interface import Device, Kernel, Refusal
+from .interface import Device, Kernel, MissingLibrary, Refusal
 
 ALL = "all"
 """The key in `Route.rejected` of a reason that holds for every kernel."""
@@ -60,15 +60,18 @@ def select(site: Site, config: Config, device: Device, kernels: Sequence[Kernel]
             return Route(kernel.bind(site), rejected)
         rejected[kernel.name] = reason
 
-    # Attention as written is a sound choice, unless the user named a kernel for it.
-    named = any(_rank(kernel.name, config.kernels) is not None for kernel in candidates)
+    # Attention as written is a sound choice, unless the user named a kernel for it alone.
+    named = any(
+        {k.kind for k in kernels if _rank(k.name, [glob]) is not None} == {site.kind}
+        for glob in config.kernels
+    )
     if possible and (site.kind == "linear" or named):
         reasons = "".join(f"\n  {name}: {why}" for name, why in (rejected | other_policies).items())
         raise NoKernelError(f"kernels and disabled_kernels leave no kernel for {site}:{reasons}")
 
     # The report shows the last reason, so it should be that of the kernel which came closest.
     def closeness(name: str) -> tuple[bool, bool]:
-        return name in supported, "install" in rejected[name]
+        return name in supported, isinstance(rejected[name], MissingLibrary)
 
     return Route(None, {n: rejected[n] for n in sorted(rejected, key=closeness)} or other_policies)
 

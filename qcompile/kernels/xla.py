@@ -1,9 +1,11 @@
 """torch_xla's kernels: Pallas on a TPU, and plain XLA operations on its other devices."""
 
+import functools
 import math
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from ..formats import pages, rotation
@@ -15,6 +17,8 @@ from .libraries import load_operator, refuse_extension, refuse_library
 from .quantized import SCHEMES, QuantizedKernel
 
 _PALLAS = "torch_xla.experimental.custom_kernel"
+_LANES = 128
+"""A head's channels must fill whole vectors of a TPU."""
 
 
 def _refuse(device: Device, needs_tpu: bool) -> Refusal | None:
@@ -68,21 +72,17 @@ class XlaInt8(QuantizedKernel):
 class XlaPagedAttention(Kernel):
     """`ragged_paged_attention` has one scale for a whole cache, so it gets the pages widened."""
 
+    name = "xla_paged_attention"
     kind = "attention"
     device_type = "xla"
     format = "float"
 
-    def __init__(self, on_tpu: bool) -> None:
-        self.name, self.on_tpu = "xla_paged_attention" + "_tpu" * on_tpu, on_tpu
-
     def is_supported(self, device: Device) -> Refusal | None:
-        return _refuse(device, self.on_tpu)
+        return _refuse(device, needs_tpu=True)
 
     def can_implement(self, site: AttentionSite) -> Refusal | None:
         if site.masked:
-            return Refusal("takes only a causal mask")
-        if self.on_tpu and site.head_size % 128:
-            return Refusal(f"needs heads of a multiple of 128 channels, got {site.head_size}")
+            return Refusal("takes only a causal mask and padding")
         return refuse_float_cache(site) or refuse_dtype(site)
 
     def load(self) -> None:
@@ -94,21 +94,29 @@ class XlaPagedAttention(Kernel):
         batch, tokens, heads, size = q.shape
         page_size = keys.pages.shape[4]
         width = -(-keys.length // page_size)
-        pair = pages.read(*keys._replace(length=width * page_size, dtype=dtype))
-        combined = torch.stack(pair, 2).flatten(1, 2).transpose(1, 2)
-        table, starts, count = (
-            torch.tensor(numbers, dtype=torch.int32).to(q.device)
-            for numbers in (range(batch * width), range(0, batch * tokens + 1, tokens), [batch])
-        )
+        k, v = pages.read(*keys._replace(length=width * page_size, dtype=dtype))
+        if scores.keep is not None:
+            # The kernel has no mask for padding, so one more channel sinks those keys' scores.
+            hidden = F.pad(~scores.keep, (0, k.shape[2] - keys.length)).mT.expand(*k.shape[:3], 1)
+            k = torch.cat([k, hidden.to(dtype) * (torch.finfo(dtype).min / 2)], -1)
+            q = F.pad(q, (0, 1), value=1)
+        lanes = -(-q.shape[-1] // _LANES) * _LANES
+        q, k, v = (F.pad(x, (0, lanes - x.shape[-1])) for x in (q, k, v))
+        combined = torch.stack([k, v], 2).flatten(1, 2).transpose(1, 2)
+        numbers = functools.partial(torch.arange, dtype=torch.int32, device=q.device)
         y: Tensor = torch.ops.xla.ragged_paged_attention(
-            q.reshape(-1, heads, size), combined.reshape(batch * width, page_size, -1, size),
-            keys.lengths, table.view(batch, width), starts, count, sm_scale=scores.scale,
-            soft_cap=scores.soft_cap or None, use_kernel=self.on_tpu,
+            q.flatten(0, 1), combined.reshape(batch * width, page_size, -1, lanes), keys.lengths,
+            numbers(batch * width).view(batch, width), numbers(batch + 1) * tokens,
+            numbers(batch, batch + 1), sm_scale=scores.scale, use_kernel=True,
         )  # fmt: skip
-        return y.view(q.shape)
+        y = y.view(batch, tokens, heads, lanes)[..., :size]
+        if scores.keep is None:
+            return y.contiguous()
+        sees_any = torch.ops.qcompile.causal_mask(keys.lengths, tokens, scores.keep).any(-1, True)
+        return torch.where(sees_any.transpose(1, 2), y, 0)
 
 
 KERNELS = [
     *(XlaInt8(scheme, on_tpu) for scheme in SCHEMES for on_tpu in (True, False)),
-    *(XlaPagedAttention(on_tpu) for on_tpu in (True, False)),
+    XlaPagedAttention(),
 ]

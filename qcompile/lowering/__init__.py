@@ -7,7 +7,8 @@ from torch.fx import Graph, GraphModule, Node, map_arg
 
 from ..kernels.interface import Kernel
 from ..passes.editing import erase_unused
-from ..passes.nodes import CANONICAL, attention
+from ..passes.nodes import CANONICAL, Pages, attention
+from ..passes.spellings import call
 from .grouping import group_native_nodes
 from .handing_over import COMPILERS, hand_over
 
@@ -20,6 +21,7 @@ def lower(
     `mode` is that of `torch.compile`, for Inductor.
     """
     erase_unused(reversed(graph.nodes))
+    _let_kernels_append(graph, kernels)
     group_native_nodes(graph, kernels)
     own = set()
     for node in graph.nodes:
@@ -31,6 +33,17 @@ def lower(
     if len(backends) == 1 and (backend := backends.pop()) is not None:
         return hand_over(root, graph, own, backend, mode)
     return GraphModule(root, graph).forward
+
+
+def _let_kernels_append(graph: Graph, kernels: Mapping[Node, Kernel]) -> None:
+    writers = {
+        (keys.pages, keys.layer): kernel.append
+        for node, kernel in kernels.items()
+        if type(kernel).append is not Kernel.append and isinstance(keys := node.args[1], Pages)
+    }
+    for node in graph.nodes if writers else ():
+        if call(node).name == "cache_append":
+            node.target = writers.get((node.args[0], node.args[4]), node.target)
 
 
 def _take_plain_arguments(node: Node, function: Callable[..., Any]) -> None:

@@ -24,6 +24,7 @@ from .quantized import check_linear, linear_kernel
 _RECORDS: dict[str, Any] = {
     record.__name__: record for record in (Branch, Heads, Norm, Product, Scores, Stored)
 }
+_MOST_KEYS = 2**31
 _DTYPES = {str(dtype): dtype for dtype in FLOATS}
 
 
@@ -106,6 +107,8 @@ def _check_attention(query: Heads, keys: Sequence[Heads], scores: Scores) -> lis
     expect("the value", value, (*key.shape[:3], None), device)
     if 0 in (heads, key.shape[1], size, value.shape[3]) or heads % key.shape[1]:
         raise ValueError(f"a query of {query.tensor.shape} cannot attend to {key.shape}")
+    if key.shape[2] > _MOST_KEYS:
+        raise ValueError(f"attention takes at most {_MOST_KEYS} keys, got {key.shape[2]}")
     if scores.from_end and key.shape[2] < tokens:
         raise ValueError(f"{tokens} queries cannot be the last of {key.shape[2]} keys")
     for tensor, cos, sin in (query, *keys):

@@ -3,13 +3,13 @@
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from ..formats import pages as reference
 from ..kernels.cpu import memory, single
 from ..kernels.cpu.native import NativeKernel
 from ..kernels.interface import FLOATS, Kernel
+from ..passes import nodes
 from ..passes.sites import AttentionSite, Heads, Pages, Scores
 from .library import expect, kernel_for, operator
 
@@ -42,16 +42,6 @@ def _check_cache(
     return heads, size
 
 
-def _check_table(pages: Tensor, table: Tensor, lengths: Tensor, fewest: int) -> None:
-    """What csrc/pages.h checks, for the paths that do not go through it."""
-    page_size, width = pages.shape[4], table.shape[1]
-    if ((lengths < fewest) | (lengths > width * page_size)).any():
-        raise IndexError(f"lengths must be from {fewest} to {width * page_size}, got {lengths}")
-    used = torch.arange(width, device=table.device) * page_size < lengths[:, None]
-    if (used & ((table < 0) | (table >= len(pages)))).any():
-        raise IndexError(f"block_table names a page that is not among the {len(pages)}")
-
-
 def _kernel(pages: Tensor, dtype: torch.dtype) -> Kernel | None:
     site = AttentionSite(pages.shape[-1], pages.shape[-1], dtype, pages.dtype)
     return kernel_for(site, pages.device, attention_dtype="float")
@@ -75,7 +65,7 @@ def _append(*arguments: Any) -> None:
     if isinstance(kernel := _kernel(pages, key.dtype), NativeKernel):
         single.run(single.Call.append, kernel, *arguments)
     else:
-        _check_table(pages, table, lengths, key.shape[2])
+        reference.check_table(pages, table, lengths, key.shape[2])
         reference.append(*arguments)
 
 
@@ -94,7 +84,7 @@ def _fake_read(*arguments: Any) -> tuple[Tensor, Tensor]:
 def _read(*arguments: Any) -> tuple[Tensor, Tensor]:
     """A float copy, which compiled attention never makes."""
     _check_cache(*arguments[:5])
-    _check_table(arguments[0], arguments[2], arguments[3], 0)
+    reference.check_table(arguments[0], arguments[2], arguments[3], 0)
     return reference.read(*arguments)
 
 
@@ -125,15 +115,23 @@ def _attention(query: Tensor, *cache: Any, scale: float | None = None) -> Tensor
     keys = Pages._make([*cache, longest, query.dtype])
     scores = Scores(size**-0.5 if scale is None else scale, causal=True, from_end=True)
     if not isinstance(kernel := _kernel(pages, query.dtype), NativeKernel):
-        _check_table(pages, table, lengths, tokens)
-    if kernel is not None:
-        return kernel.attend(Heads(query), keys, scores, query.dtype).transpose(1, 2)
-    ends = lengths[:, None, None, None] + torch.arange(-tokens, 0, device=query.device)[:, None]
-    keep = torch.arange(longest, device=query.device) <= ends
-    y = F.scaled_dot_product_attention(
-        query, *reference.read(*keys), keep, scale=scores.scale, enable_gqa=True
-    )
-    return y.transpose(1, 2).contiguous().transpose(1, 2)
+        reference.check_table(pages, table, lengths, tokens)
+    attend = nodes.attention if kernel is None else kernel.attend
+    return attend(Heads(query), keys, scores, query.dtype).transpose(1, 2)
+
+
+def _causal_mask(lengths: Tensor, queries: int, keep: Tensor) -> Tensor:
+    """Narrows `keep`, of [sequences, 1, 1, keys], to what each of the last `queries` tokens sees.
+
+    As an operator it tells the passes what a plain tensor cannot: that the mask is causal.
+    """
+    ends = lengths[:, None, None, None] + torch.arange(-queries, 0, device=keep.device)[:, None]
+    return keep & (torch.arange(keep.shape[-1], device=keep.device) <= ends)
+
+
+operator("causal_mask(Tensor lengths, SymInt queries, Tensor keep) -> Tensor", _causal_mask)(
+    _causal_mask
+)
 
 
 def _fake_reserve(shape: list[int], dtype: torch.dtype, device: torch.device) -> Tensor:

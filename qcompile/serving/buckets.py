@@ -35,15 +35,16 @@ def padded(step: Step, kwargs: dict[str, Any]) -> tuple[Step, dict[str, Any]]:
     """The extra tokens come last, where no real one sees them and the next step overwrites them."""
     capacity, past = step.table.shape[1] * step.pages.shape[4], step.total - step.new
     new, device = min(bucket(step.new), capacity - past), step.lengths.device
-    keep = (torch.arange(capacity) <= past + torch.arange(new)[:, None])[None, None]
+    keep = torch.ones(len(step.lengths), 1, 1, capacity, dtype=torch.bool)
     if (mask := kwargs.get("attention_mask")) is not None:
-        keep = keep & F.pad(mask.cpu().bool(), (0, capacity - step.total))[:, None, None]
+        keep[:, 0, 0, : step.total] = mask.cpu()
     inputs = {
         name: F.pad(kwargs[name].cpu(), (0, new - step.new))
         for name in ("input_ids", "position_ids")
     }
-    inputs["attention_mask"] = keep.expand(len(step.lengths), -1, -1, -1).contiguous()
     inputs["logits_to_keep"] = torch.tensor([step.new - 1])
     lengths = torch.full(step.lengths.shape, past + new, dtype=torch.int32).to(device)
     larger = Step(Pool(step.pages, step.scales, step.table), lengths, capacity, new)
-    return larger, kwargs | {name: x.to(device) for name, x in inputs.items()}
+    larger.keep = keep.to(device)
+    moved = {name: x.to(device) for name, x in inputs.items()}
+    return larger, kwargs | moved | {"attention_mask": None}

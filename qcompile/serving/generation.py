@@ -78,6 +78,11 @@ class GeneratingForward(CompiledForward):
             )
         return super().run(args, kwargs)
 
+    def as_written(self, /, *args: Any, **kwargs: Any) -> Any:
+        if isinstance(step := kwargs.get("cache"), Step) and step.keep is not None:
+            kwargs["attention_mask"] = step.mask()
+        return super().as_written(*args, **kwargs)
+
     def _run_paged(self, kwargs: dict[str, Any]) -> Any:
         cache, prefix = kwargs["cache"], "decoder_" * self.module.config.is_encoder_decoder
         tokens = kwargs.get(f"{prefix}input_ids")
@@ -104,7 +109,7 @@ class GeneratingForward(CompiledForward):
         kwargs = kwargs | {"cache": _with_own_cache(kwargs.get("cache"), step)}
         if not self.module.config.is_encoder_decoder:
             batch, mask = len(step.lengths), kwargs.get("attention_mask")
-            if mask is None:
+            if mask is None and step.keep is None:
                 mask = step.lengths.new_ones(batch, step.total)
             if isinstance(mask, Tensor) and mask.dim() == 2:
                 kwargs["attention_mask"] = _dense(mask.long())

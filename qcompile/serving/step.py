@@ -39,6 +39,11 @@ class Step(Cache):
         self.pages, self.scales, self.table = pool
         self.lengths, self.total, self.new = lengths, total, new
         self.written: tuple[int, ...] = ()
+        self.keep: Tensor | None = None
+        """The keys that are no padding, if the step makes the model's mask."""
+
+    def mask(self) -> Any:
+        return torch.ops.qcompile.causal_mask(self.lengths, self.new, self.keep)
 
     def __len__(self) -> int:
         return self.pages.shape[1]

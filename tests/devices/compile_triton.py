@@ -44,7 +44,12 @@ def compile_instead(program, grid, *arguments, **options):
     compiled.append(binary)
 
 
-launching.launch = compile_instead
+def every_way(_, *ways):
+    return lambda: [way() for way in ways]
+
+
+launching.launch, launching.faster = compile_instead, every_way
+torch._int_mm = lambda a, b: torch.empty(len(a), b.shape[1], dtype=torch.int32)
 weights = {format: rounding.quantize(torch.zeros(5120, 4352), format) for format in FORMATS}
 for kernel in (kernel for kernel in KERNELS if LEVEL in kernel.capabilities):
     if kernel.kind == "attention":

@@ -2,8 +2,10 @@
 //
 //   step ISA linear TOKENS INPUTS OUTPUTS CODES GROUP SPAN SCALE_TYPE ROTATED WIDE_PEAK  X PACKED
 //   step ISA attention HEADS QUERIES KEYS SIZE QUANTIZED  Q K V
+//   step ISA paged HEADS QUERIES KEYS SIZE PAGE_TYPE  Q K V
 //
 // Enumerations are numbers, tensors are files of raw bytes, and the float32 result is the output.
+#include <cstring>
 #include <fstream>
 #include <iostream>
 #include <iterator>
@@ -15,13 +17,14 @@ using namespace qcompile;
 int main(int count, char** words) {
   const auto number = [&](int i) -> Index { return std::stoll(words[3 + i]); };
   const bool linear = std::string(words[2]) == "linear";
-  std::vector<std::vector<char>> tensors(1);
+  using Bytes = std::vector<char>;
+  std::vector<Bytes> tensors(1);
   for (int i = count - (linear ? 2 : 3); i < count; ++i) {
     std::ifstream file(words[i], std::ios::binary);
     tensors.emplace_back(std::istreambuf_iterator<char>(file), std::istreambuf_iterator<char>());
   }
 
-  Program program{{}, 0};
+  Program before{{}, 0}, program{{}, 0};
   Call call{{}, {}, 1, 0, 2};
   Rows output{0, false, Type::float32, 0};
   if (linear) {
@@ -41,14 +44,28 @@ int main(int count, char** words) {
       return Heads{Strided{place, Type::float32, 0}, heads, size, {}};
     };
     const Masking causal{{}, {}, 0, Causal::from_end, false};
-    program.steps.push_back(AttentionStep{read(1), DenseKeys{read(2), read(3)}, 3, causal, 0.25f, 0,
-                                          number(4) != 0, output});
+    AttentionStep step{read(1), DenseKeys{read(2), read(3)}, 3, causal, 0.25f, 0, false, output};
+    if (std::string(words[2]) == "paged") {
+      // One page holds all the keys. The first run appends them.
+      const Index page_size = (keys + 15) / 16 * 16, rows = 2 * heads * page_size;
+      const auto length = std::int32_t(keys);
+      tensors.insert(tensors.end(), {Bytes(4 * rows * size), Bytes(4 * rows), Bytes(4), Bytes(4)});
+      std::memcpy(tensors.back().data(), &length, sizeof length);
+      call.numbers.insert(call.numbers.end(), {1, 0, 0, 1});
+      const Pages pages{4, 5, 6, 7, 4, Type(number(4)), 0, 1, heads, page_size, size};
+      before.steps.push_back(AppendStep{read(2), read(3), pages});
+      step.keys = pages;
+    } else {
+      step.quantized = number(4) != 0;
+    }
+    program.steps.push_back(step);
   }
   tensors[0].resize(4 * call.length * output.width);
   for (auto& tensor : tensors) call.addresses.push_back(std::uintptr_t(tensor.data()));
 
   for (const auto& [name, target] : targets()) {
     if (name != words[1]) continue;
+    if (!before.steps.empty()) target.run(before, {call.addresses, call.numbers, 1, number(2), 2});
     target.run(program, call);
     std::cout.write(tensors[0].data(), tensors[0].size());
     return 0;

@@ -42,12 +42,26 @@ def test_linear_matches_the_reference(isa, scheme, format, tmp_path):
         assert error(result, expected.flatten()) < tolerance(format, scheme)
 
 
+# The kind of step, its last number, and the error of its rounding.
+ATTENTION = {
+    "float": ("attention", 0, 1e-5),
+    "int8": ("attention", 1, 0.03),
+    "float32 pages": ("paged", 0, 1e-5),
+    "bfloat16 pages": ("paged", 1, 0.01),
+    "float16 pages": ("paged", 2, 1e-3),
+    "int8 pages": ("paged", 4, 0.02),
+    "e4m3 pages": ("paged", 5, 0.08),
+    "e5m2 pages": ("paged", 6, 0.16),
+}
+
+
 @each_isa
 @pytest.mark.parametrize("queries", [1, 40])
-@pytest.mark.parametrize(("quantized", "limit"), [(0, 1e-5), (1, 0.03)])
-def test_attention_matches_torchs(isa, queries, quantized, limit, tmp_path):
+@pytest.mark.parametrize("case", ATTENTION)
+def test_attention_matches_torchs(isa, queries, case, tmp_path):
+    kind, setting, limit = ATTENTION[case]
     q, k, v = torch.randn(queries, 3, 32), torch.randn(300, 3, 32), torch.randn(300, 3, 32)
-    result = run_step(tmp_path, [isa, "attention", 3, queries, 300, 32, quantized], q, k, v)
+    result = run_step(tmp_path, [isa, kind, 3, queries, 300, 32, setting], q, k, v)
     keep = torch.arange(300) <= torch.arange(300 - queries, 300)[:, None]
     heads = (x.transpose(0, 1) for x in (q, k, v))
     expected = F.scaled_dot_product_attention(*heads, keep, scale=0.25).transpose(0, 1)

@@ -2,14 +2,15 @@ from pathlib import Path
 
 import pytest
 import torch
-from providers import KERNELS, device_for
+from providers import KERNELS, device_for, multiply
 from qcompile.passes import nodes
 from qcompile.passes.sites import Heads, Pages, Scores
 from support import INT8_ERROR, error, mlp, rewritten, run_process, tiny
 from transformers import LlamaForCausalLM
 
 import qcompile
-from qcompile.formats import pages
+from qcompile.formats import pages, rounding
+from qcompile.formats.format import INT8
 from qcompile.kernels import registry
 from qcompile.kernels.triton import TritonKernel
 from qcompile.lowering import handing_over
@@ -40,6 +41,23 @@ def test_paged_attention_matches_float_attention_on_the_stored_values(dtype, tok
     kernel.load()
     moved = torch.utils._pytree.tree_map_only(torch.Tensor, lambda x: x.to(DEVICE), arguments)
     assert error(kernel.attend(*moved).cpu(), expected) < 2e-3
+
+
+def test_torchs_int8_product_gives_the_same_bits_and_is_taken_if_faster(monkeypatch):
+    from qcompile.kernels.triton import launching
+
+    weight, results = rounding.quantize(torch.randn(1064, 96), INT8), []
+    x, bias = torch.randn(20, 96), torch.randn(1064)
+    for way in (0, 1):
+        monkeypatch.setattr(launching, "faster", lambda _, *ways, way=way: ways[way])
+        results.append(multiply(KERNELS["triton_w8a8"], x, weight, bias))
+    assert torch.equal(*results)
+
+    monkeypatch.undo()
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: False)
+    monkeypatch.setattr(launching.triton.testing, "do_bench", lambda way, **_: way())
+    assert launching.faster("a size", lambda: 2.0, lambda: 1.0)() == 1.0
 
 
 @pytest.fixture

@@ -1,6 +1,7 @@
 """The programs as operators, which Inductor leaves whole and a CUDA graph can capture."""
 
 import math
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import torch
@@ -20,6 +21,18 @@ def launch(program: Any, grid: tuple[int, ...], *arguments: Any, **settings: Any
     if math.prod(grid):
         with torch.cuda.device_of(arguments[0]):
             program[grid](*arguments, **settings)
+
+
+_winners: dict[Hashable, int] = {}
+
+
+def faster(size: Hashable, *ways: Callable[[], None]) -> Callable[[], None]:
+    """Times the ways once for each size. Nothing can be timed while a CUDA graph is captured."""
+    can_time = torch.cuda.is_available() and not torch.cuda.is_current_stream_capturing()
+    if size not in _winners and can_time:
+        times = [triton.testing.do_bench(way, warmup=2, rep=10) for way in ways]
+        _winners[size] = times.index(min(times))
+    return ways[_winners.get(size, 0)]
 
 
 @torch.library.custom_op("qcompile::triton_linear", mutates_args=())
@@ -51,12 +64,23 @@ def linear(
     m, n = (16, 32) if tokens <= 16 else (64, 128) if kind != "int8" or tokens <= 64 else (128, 128)
     k = 128 if groups == 1 else math.gcd(group, 128)
     y = x.new_empty(tokens, outputs)
-    weight = (None if part is None else part.contiguous() for part in (codes, scales, zeros, bias))
-    launch(
-        programs.multiply, (triton.cdiv(tokens, m) * triton.cdiv(outputs, n),),
-        left, steps, *weight, y, tokens, outputs, depth, group, described.codes, kind, m, n, k,
-        num_warps=8 if m == 128 else 4, num_stages=3 if kind != "float16" or m == 16 else 2,
-    )  # fmt: skip
+    weight = [None if part is None else part.contiguous() for part in (codes, scales, zeros, bias)]
+
+    def in_triton() -> None:
+        launch(
+            programs.multiply, (triton.cdiv(tokens, m) * triton.cdiv(outputs, n),),
+            left, steps, *weight, y, tokens, outputs, depth, group, described.codes, kind, m, n, k,
+            num_warps=8 if m == 128 else 4, num_stages=3 if kind != "float16" or m == 16 else 2,
+        )  # fmt: skip
+
+    def in_cublas() -> None:
+        sums, grid = torch._int_mm(left, codes.T), (tokens, triton.cdiv(outputs, 1024))
+        launch(programs.scale_sums, grid, sums, steps, weight[1], weight[3], y, outputs, 1024)
+
+    # The sums are exact, so both give the same result. The sizes are those that cuBLAS takes.
+    has_choice = kind == "int8" and tokens > 16 and outputs % 8 == 0 and codes.is_contiguous()
+    size = x.device, tokens.bit_length(), depth, outputs
+    (faster(size, in_triton, in_cublas) if has_choice else in_triton)()
     return y
 
 

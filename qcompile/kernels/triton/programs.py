@@ -112,6 +112,20 @@ def multiply(
 
 
 @triton.jit
+def scale_sums(
+    sums: tl.tensor, steps: tl.tensor, scales: tl.tensor, bias: tl.tensor, y: tl.tensor,
+    outputs: tl.tensor, N: tl.constexpr,
+) -> None:  # fmt: skip
+    """What `multiply` does after its loop, for N of one token's int32 sums."""
+    token, n = tl.program_id(0).to(tl.int64), tl.program_id(1) * N + tl.arange(0, N)
+    result = tl.load(sums + token * outputs + n, n < outputs).to(tl.float32)
+    result = result * tl.load(scales + n, n < outputs) * tl.load(steps + token)
+    if bias is not None:
+        result += tl.load(bias + n, n < outputs).to(tl.float32)
+    tl.store(y + token * outputs + n, result.to(y.dtype.element_ty), n < outputs)
+
+
+@triton.jit
 def _read_page(at: tl.tensor, inside: tl.tensor, EXPONENT: tl.constexpr) -> tl.tensor:
     codes = tl.load(at, inside, 0)
     if EXPONENT == 0:
