@@ -7,6 +7,7 @@ set(CMAKE_CXX_VISIBILITY_PRESET hidden)
 set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 option(QCOMPILE_WERROR "Treat compiler warnings as errors" OFF)
 option(QCOMPILE_TEST_PROGRAM "Build a program for an emulator instead of the module" OFF)
+option(QCOMPILE_SANITIZE "Build with AddressSanitizer and UndefinedBehaviorSanitizer" OFF)
 
 find_package(OpenMP REQUIRED)
 
@@ -20,6 +21,13 @@ target_compile_options(settings INTERFACE -ffp-contract=off -fno-math-errno -Wal
   $<$<CXX_COMPILER_ID:GNU>:-Wno-maybe-uninitialized -Wno-uninitialized>
   # Left on, these turn short vector loops into library calls and move addresses through vectors.
   $<$<CXX_COMPILER_ID:GNU>:-fno-tree-loop-distribute-patterns -fno-tree-slp-vectorize>)
+
+if(QCOMPILE_SANITIZE)
+  # Checks as calls compile several times faster than inlined ones, in code that is this unrolled.
+  target_compile_options(settings INTERFACE -fsanitize=address,undefined -fno-sanitize-recover=all
+    -Og --param=asan-instrumentation-with-call-threshold=0)
+  target_link_options(settings INTERFACE -fsanitize=address,undefined)
+endif()
 
 if(QCOMPILE_TEST_PROGRAM)
   add_executable(_native tests/devices/step.cpp)

@@ -4,10 +4,11 @@ BIN := .venv/bin
 SOURCES := CMakeLists.txt pyproject.toml $(shell find csrc -type f)
 CXX_FILES := $(shell find csrc benchmarks tests -name '*.h' -o -name '*.c' -o -name '*.cpp')
 PYTEST := pytest -q -n auto --maxprocesses 4
+NATIVE_TESTS := $(patsubst %,tests/test_%.py,cache fused_operators kernels)
 CORE_TESTS := $(patsubst %,tests/test_%.py,\
   attention cache generation gradients in_place kernels linear torch_internals weights)
 
-.PHONY: demo test test-slow test-devices lint bench
+.PHONY: demo test test-slow test-sanitizers test-devices test-install lint bench
 
 demo: .venv/.built
 	$(BIN)/qcompile bench
@@ -18,6 +19,16 @@ test: .venv/.built
 # The manual's samples, the examples, and checkpoints packed by other libraries.
 test-slow: .venv/.owners
 	$(BIN)/$(PYTEST) tests/slow
+
+# Python is not built with the sanitizer, so its library and the C++ one must load first.
+test-sanitizers: .venv/.built build/sanitized/.built
+	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
+	  ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1 PYTHONPATH=tests \
+	  $(BIN)/$(PYTEST) -p sanitized --capture=sys $(NATIVE_TESTS)
+
+# Installs as a user would, beside the newest torch. That takes several gigabytes.
+test-install:
+	tests/install.sh $(CORE_TESTS)
 
 # torch_xla and IPEX end at torch 2.8, so the same wheel goes into a second environment.
 # Loading torch_xla turns dynamic shapes off, which the core tests need.
@@ -63,6 +74,12 @@ bench: .venv/.built
 	$(PYTHON) -m venv .venv-devices
 	.venv-devices/bin/pip install -q --no-compile torch==2.8.0 torch_xla==2.8.1 jax==0.6.2 'numpy<2.4' \
 	  intel-extension-for-pytorch==2.8.0 peft pillow pytest pytest-xdist sentence-transformers xxhash
+	touch $@
+
+build/sanitized/.built: $(SOURCES) | .venv/.torch
+	$(BIN)/cmake -S . -B build/sanitized -DQCOMPILE_SANITIZE=ON -DPython_EXECUTABLE=$(abspath $(BIN))/python \
+	  -Dnanobind_DIR="$$($(BIN)/python -m nanobind --cmake_dir)"
+	$(BIN)/cmake --build build/sanitized --parallel 2
 	touch $@
 
 # Needs Debian's g++-aarch64-linux-gnu, and qemu-user to run.

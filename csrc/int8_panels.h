@@ -4,6 +4,9 @@
 // offset is -128 times its column's sum, which corrects a product with an unsigned left operand.
 #pragma once
 
+#include <stdexcept>
+#include <string>
+
 #include "quantize.h"
 #include "team.h"
 #include "tile.h"
@@ -94,6 +97,27 @@ void pack(const Matrix& weight, std::uintptr_t panels, int threads) {
                       reinterpret_cast<char*>(panels) + panel * int8_panel_size(depth));
     }
   });
+}
+
+// Writes some of a packed weight's `count` rows, rotated back, as the rows of a dense matrix.
+void unpack(std::uintptr_t panels, Index count, const std::vector<Index>& rows, const Matrix& to) {
+  const Index depth = weight_depth(to.columns), block = rotation_block(depth);
+  Workspace workspace;
+  float* const values = workspace.take<float>(depth);
+  Row output{reinterpret_cast<char*>(to.address), to.type, to.columns};
+  for (const Index row : rows) {
+    if (row < 0 || row >= count)
+      throw std::out_of_range("index out of range in a table of " + std::to_string(count) +
+                              " rows");
+    const auto* column = reinterpret_cast<const std::int8_t*>(panels) +
+                         row / kPanelWidth * int8_panel_size(depth) + row % kPanelWidth * 4;
+    const float scale = read<float>(column + depth * kPanelWidth);
+    for (Index i = 0; i < depth; ++i) values[i] = column[i / 4 * kLine + i % 4] * scale;
+    hadamard(values, values, depth);
+    for (Index i = 0; i < to.columns; i += kLanes)
+      output.set(i, read<Floats>(values + i) * read<Floats>(&kSigns[i & (block - 1)]));
+    output = output.slice(to.columns, to.columns);
+  }
 }
 
 }  // namespace

@@ -88,7 +88,12 @@ NB_MODULE(_native, m) {
   bind_steps(m);
   const auto release_gil = nb::call_guard<nb::gil_scoped_release>();
   nb::class_<Target>(m, "Target")
-
+      .def(
+          "unpack",
+          [](const Target& target, std::uintptr_t panels, Index count,
+             const std::vector<Index>& rows,
+             const Matrix& to) { target.unpack(panels, count, rows, to); },
+          release_gil)
       .def(
           "pack",
           [](const Target& target, const Matrix& weight, std::uintptr_t panels, int threads) {

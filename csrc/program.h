@@ -82,12 +82,26 @@ bool worth_threads(const Program& program, const Call& call) {
   return false;
 }
 
+void prepare_outputs(const Program& program, const Frame& frame) {
+  for (const Step& step : program.steps) {
+    const auto* linear = std::get_if<LinearStep>(&step);
+    for (std::size_t i = 0; linear && i < linear->branches.size(); ++i) {
+      const Rows& rows = linear->branches[i].output;
+      if (!rows.scratch)
+        ask_for_huge_pages(frame.address(rows.place),
+                           frame.tokens() * rows.width * size_of(rows.type));
+    }
+  }
+}
+
 void run(const Program& program, const Call& call) {
   if (call.sequences == 0 || call.length == 0) return;
   const int threads = worth_threads(program, call) ? call.threads : 1;
   const Index per_sequence = call.length * program.scratch_width;
   const Range sequences{0, call.sequences};
-  check_pages(program, Frame(call, sequences, nullptr, Team{}));
+  const Frame whole(call, sequences, nullptr, Team{});
+  check_pages(program, whole);
+  prepare_outputs(program, whole);
 
   if (const Index blocks = independent_blocks(call)) {
     std::atomic<Index> next{0};

@@ -190,6 +190,7 @@ struct Matrix {
 struct Target {
   void (*run)(const Program&, const Call&);
   void (*pack)(const Matrix&, std::uintptr_t panels, int threads);
+  void (*unpack)(std::uintptr_t panels, Index count, const std::vector<Index>& rows, const Matrix&);
 };
 
 }  // namespace qcompile

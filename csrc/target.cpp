@@ -3,6 +3,6 @@
 
 namespace qcompile {
 
-extern const Target QCOMPILE_TARGET{run, pack};
+extern const Target QCOMPILE_TARGET{run, pack, unpack};
 
 }  // namespace qcompile

@@ -29,13 +29,11 @@ struct Range {
 // Spins, where OpenMP's barrier makes a system call: a decoding step crosses hundreds.
 class Barrier {
  public:
+  struct Abandoned {};
+
+  // Throws once all have arrived, if one of them has left for good.
   void wait(int threads) {
-    const unsigned round = round_.load(std::memory_order_relaxed);
-    if (arrived_.fetch_add(1, std::memory_order_acq_rel) == threads - 1) {
-      arrived_.store(0, std::memory_order_relaxed);
-      round_.store(round + 1, std::memory_order_release);
-      return;
-    }
+    const Index round = arrive(threads);
     for (int spins = 0; round_.load(std::memory_order_acquire) == round;) {
       // After some tens of microseconds the others may be waiting for this core.
       if (spins < 50000) {
@@ -44,11 +42,29 @@ class Barrier {
         std::this_thread::yield();
       }
     }
+    if (last_round_.load(std::memory_order_relaxed) == round) throw Abandoned{};
   }
 
+  void abandon(int threads) {
+    last_round_ = round_.load();
+    arrive(threads);
+  }
+
+  bool is_abandoned() const { return last_round_ >= 0; }
+
  private:
+  Index arrive(int threads) {
+    const Index round = round_.load(std::memory_order_relaxed);
+    if (arrived_.fetch_add(1, std::memory_order_acq_rel) == threads - 1) {
+      arrived_.store(0, std::memory_order_relaxed);
+      round_.store(round + 1, std::memory_order_release);
+    }
+    return round;
+  }
+
   alignas(64) std::atomic<int> arrived_{0};
-  alignas(64) std::atomic<unsigned> round_{0};
+  alignas(64) std::atomic<Index> round_{0};
+  std::atomic<Index> last_round_{-1};
 };
 
 // Work that its owner takes from the front, and threads that have finished theirs from the back.
@@ -134,7 +150,25 @@ void run_team(int threads, Body body) {
   if (threads == 1) return body(Team{});
   Team::Shared shared(threads);
 #pragma omp parallel num_threads(threads)
-  body(Team{omp_get_thread_num(), omp_get_num_threads(), &shared});
+  try {
+    body(Team{omp_get_thread_num(), omp_get_num_threads(), &shared});
+  } catch (const std::bad_alloc&) {
+    // An exception that left the parallel region would end the process.
+    shared.barrier.abandon(omp_get_num_threads());
+  } catch (const Barrier::Abandoned&) {
+  }
+  if (shared.barrier.is_abandoned()) throw std::bad_alloc();
+}
+
+constexpr Index kHugePage = 2 << 20;
+
+// Fresh memory otherwise faults on each 4 kB, which can cost more than computing its content.
+inline void ask_for_huge_pages([[maybe_unused]] void* data, [[maybe_unused]] Index size) {
+#ifdef MADV_HUGEPAGE
+  const auto start = reinterpret_cast<Index>(data);
+  const Index first = round_up(start, kHugePage), end = (start + size) / kHugePage * kHugePage;
+  if (first < end) madvise(reinterpret_cast<void*>(first), end - first, MADV_HUGEPAGE);
+#endif
 }
 
 // Uninitialized memory, valid for this object's scope. A thread's n-th live request reuses its
@@ -161,8 +195,12 @@ class Workspace {
   }
 
  private:
-  static constexpr Index kHugePage = 2 << 20;
+#ifdef __SANITIZE_ADDRESS__
+  // The sanitizer sees only what goes past the end of an allocation.
+  static constexpr Index kLargestKept = 0;
+#else
   static constexpr Index kLargestKept = 128 << 20;
+#endif
 
   struct Free {
     void operator()(void* data) const { std::free(data); }
@@ -183,12 +221,10 @@ class Workspace {
 
   static Block allocate(Index size) {
     const Index alignment = size >= kHugePage / 4 ? kHugePage : 4096;
-    size = round_up(size, alignment);
-    void* data = std::aligned_alloc(alignment, size);
-    if (!data) throw std::bad_alloc();
-#ifdef MADV_HUGEPAGE
-    if (alignment == kHugePage) madvise(data, size, MADV_HUGEPAGE);
-#endif
+    if (kLargestKept > 0) size = round_up(size, alignment);
+    void* data;
+    if (posix_memalign(&data, alignment, size)) throw std::bad_alloc();
+    ask_for_huge_pages(data, size);
     return {std::unique_ptr<void, Free>(data), size};
   }
 

@@ -7,6 +7,7 @@ from .activations import find_activations
 from .attention import find_attention
 from .decompose import decompose
 from .effects import Effects
+from .experts import find_experts
 from .linears import find_linears
 from .merged_heads import split_merged_heads
 from .patterns import apply_rules
@@ -28,6 +29,7 @@ def canonicalize(graph: Graph) -> None:
     effects = Effects(graph)
     find_activations(graph, effects)
     find_linears(graph, effects)
+    find_experts(graph, effects)
     apply_rules(graph, [*norms.RULES, *rotaries.RULES], effects)
     split_merged_heads(graph, effects)
     find_attention(graph, effects)

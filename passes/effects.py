@@ -6,7 +6,7 @@ import torch
 from torch.fx import Graph, Node
 
 from . import nodes
-from .spellings import OWN_READERS, is_in_place, overwrites_temporary, spelling
+from .spellings import KNOWN_READERS, is_in_place, overwrites_temporary, spelling
 from .values import SYMBOLIC, example, is_tensor, storage
 
 _INPUTS = "the caller's tensors, which may overlap"
@@ -31,7 +31,7 @@ def written(node: Node) -> list[Node] | None:
         return (
             [] if overwrites_temporary(node) else tensors if word.startswith("_") else tensors[:1]
         )
-    is_foreign = "." in word and word not in OWN_READERS
+    is_foreign = "." in word and word not in KNOWN_READERS
     renormalizes = word == "embedding" and (node.kwargs.get("max_norm") or any(node.args[3:4]))
     return (
         tensors

@@ -31,7 +31,7 @@ from .values import (
 
 
 class WeightView(NamedTuple):
-    """Where an [out_features, in_features] matrix lies within a parameter."""
+    """Where an [out_features, in_features] matrix, or a stack of them, lies within a parameter."""
 
     shape: tuple[int, ...]
     strides: tuple[int, ...]

@@ -25,6 +25,8 @@ class LinearSite:
     """The weight's format. Unless it is `stored` in one, selection takes it from the options."""
     stored: bool = False
     """Whether the model holds the weight as packed bytes, and has no float one."""
+    experts: int = 0
+    """How many such weights are stacked, each for its own run of rows. Zero for a plain layer."""
 
 
 @dataclass(frozen=True)

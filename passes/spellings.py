@@ -41,8 +41,9 @@ def _rectifier(input: Any, inplace: bool = False) -> tuple[Any, ...]:
 
 
 _READERS = ("cache_read", "causal_mask", "quantized_linear", "dequantize")
-OWN_READERS = frozenset(f"qcompile.{name}" for name in _READERS)
-"""qcompile's operators that change none of their arguments."""
+_GROUPED_FALLBACK = "transformers.grouped_mm_fallback"
+KNOWN_READERS = frozenset({_GROUPED_FALLBACK, *(f"qcompile.{name}" for name in _READERS)})
+"""Operators from outside torch that change none of their arguments."""
 
 _ROWS: list[tuple[str, str, Callable[..., tuple[Any, ...]]]] = [
     ("add", "add iadd add_", _binary),
@@ -72,6 +73,11 @@ _ROWS: list[tuple[str, str, Callable[..., tuple[Any, ...]]]] = [
     ("linear", "linear", lambda input, weight, bias=None: (input, weight, bias)),
     ("addmm", "addmm", lambda input, mat1, mat2: (input, mat1, mat2)),
     ("matmul", "matmul mm bmm", _binary),
+    (
+        "grouped_matmul",
+        f"grouped_mm _grouped_mm {_GROUPED_FALLBACK}",
+        lambda input, mat2, offs, bias=None, out_dtype=None: (input, mat2, offs, bias),
+    ),
     ("einsum", "einsum", lambda equation, *operands: (equation, *operands)),
     (
         "layer_norm",

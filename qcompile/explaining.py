@@ -86,7 +86,7 @@ def _site(
     if place.kind == "linear" and weight is not None:
         shape = tuple(weight.shape) if place.view is None else place.view.shape
         before = math.prod(shape) * weight.element_size()
-    if isinstance(place.site, LinearSite):
+    if isinstance(place.site, LinearSite) and not place.site.experts:
         shape = place.site.out_features, place.site.in_features
     error, norm = (sum(pair[i] for pair in errors) for i in (0, 1))
     return Site(

@@ -88,7 +88,7 @@ def _use_operators(planner: Planner, inputs: dict[Node, Tensor], model: nn.Modul
     packed: dict[object, Node] = {}
     for place, route in zip(planner.places, planner.routes(weights, model), strict=True):
         node, kernel = place.node, route.kernel
-        if node is None or kernel is None:
+        if node is None or kernel is None or "experts" in node.meta:
             continue
         if place.kind == "attention":
             node.meta["format"] = kernel.format

@@ -20,9 +20,11 @@ from .lowering.comparing import Compare, add_comparisons
 from .passes import nodes
 from .passes.attention import attention_site, nearest_weight
 from .passes.editing import copy_graph
+from .passes.experts import stack_of
 from .passes.fuse import fuse
 from .passes.linears import WeightView, linear_site, parameter_of, product_of, weight_view
 from .passes.sites import LinearSite, Site
+from .passes.spellings import call
 from .passes.values import example
 from .torch_internals import dotted
 from .training import straight_through
@@ -115,6 +117,9 @@ class Planner:
                 node,
                 linear_site(node),
             )
+        if (site := node.meta.get("experts")) is not None:
+            parameter, view = stack_of(node)
+            return Place("linear", self._index(parameter), view, example(node).device, node, site)
         if node.target is nodes.attention:
             anchor = self._index(nearest_weight(node))
             return Place(
@@ -185,6 +190,10 @@ class Planner:
 
     def _use_kernel(self, site: Node, kernel: Kernel, constant: Node | None) -> None:
         """Without a constant, the kernel reads the packed weight that the model holds."""
+        if "experts" in site.meta:
+            x, _, ends, _ = call(site).args
+            site.target, site.args, site.kwargs = kernel.multiply_experts, (x, constant, ends), {}
+            return
         weight, bias, dtype, _ = product_of(site)
         if not self.captured.for_training:
             site.update_arg(1, nodes.Product(constant or weight, bias, dtype, kernel.__call__))

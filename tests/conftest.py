@@ -2,6 +2,9 @@ import os
 
 import pytest
 import torch
+from support import ISAS
+
+from qcompile.operators import fused, library
 
 # Parallel workers that each took every core would only wait for each other.
 if "PYTEST_XDIST_WORKER" in os.environ:
@@ -18,3 +21,17 @@ def clean_slate(monkeypatch):
     torch.manual_seed(0)
     with torch.no_grad():
         yield
+
+
+def forget_kernels():
+    fused._plans.clear()
+    library.kernel_for.cache_clear()
+
+
+@pytest.fixture(params=ISAS)
+def each_isa(request, monkeypatch):
+    """For the operators, which remember their kernels."""
+    monkeypatch.setenv("QCOMPILE_ISA", request.param)
+    forget_kernels()
+    yield
+    forget_kernels()

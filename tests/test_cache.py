@@ -6,25 +6,16 @@ import pickle
 import pytest
 import torch
 import torch.nn.functional as F
-from support import ISAS, error, tiny
+from support import error, tiny
 from transformers import DynamicCache, LlamaConfig, LlamaForCausalLM
 
 import qcompile
 from qcompile.formats import pages as reference
-from qcompile.operators.library import kernel_for
 
 ops = torch.ops.qcompile
 ROUNDING = {"auto": 1e-6, "int8": 0.01, "fp8_e4m3": 0.04, "fp8_e5m2": 0.08}
 DTYPES = [torch.float32, torch.bfloat16, torch.float16, *reference.DTYPES.values()]
 CONFIG = LlamaConfig(num_hidden_layers=2)
-
-
-@pytest.fixture(params=ISAS)
-def each_isa(request, monkeypatch):
-    monkeypatch.setenv("QCOMPILE_ISA", request.param)
-    kernel_for.cache_clear()
-    yield
-    kernel_for.cache_clear()
 
 
 def empty_cache(dtype, size=32, lengths=(700, 90)):

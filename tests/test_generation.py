@@ -65,6 +65,17 @@ def test_every_way_of_generating_matches_eager_in_six_graphs():
     assert isinstance(output.cache, qcompile.KVCache)
 
 
+def test_after_the_readmes_warm_up_no_request_compiles():
+    model = qcompile.compile(llama())
+    for ids in (PADDED[1:2], PADDED[:2]):
+        generate(model, ids, attention_mask=(ids > 0).long(), max_new_tokens=3)
+    with torch.compiler.set_stance("fail_on_recompile"):
+        for length in (2, 3, 64, 65, 200):
+            for batch in (1, 2, 5):
+                ids = torch.randint(1, 256, (batch, length))
+                assert generate(model, ids, attention_mask=torch.ones_like(ids)).shape[1] > length
+
+
 def test_prompt_lookup_crops_the_cache():
     ids = torch.arange(3, 8).repeat(13)[None, :62]
     results = [generate(model, ids, prompt_lookup_num_tokens=4) for model in pair(llama(), **FLOAT)]

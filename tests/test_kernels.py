@@ -1,6 +1,8 @@
 """Each linear kernel against the plain PyTorch reference of its format."""
 
 import random
+import sys
+import threading
 
 import pytest
 import torch
@@ -133,6 +135,31 @@ def test_every_finite_fp8_code_has_torchs_value(provider):
     kernel, constant = kernel_and_constant(provider, weight, "none")
     result = kernel(torch.eye(256) * 448, constant, None)[:, 0] / 448
     assert torch.equal(result, codes.view(torch.float8_e4m3fn).float())
+
+
+@pytest.mark.usefixtures("each_isa")
+@pytest.mark.parametrize("inputs", [3, 96, 200, 384])
+def test_rows_of_a_table_are_the_references(inputs):
+    weight, rows = (
+        rounding.quantize(torch.randn(40, inputs), INT8),
+        torch.tensor([[39, 0], [17, 0]]),
+    )
+    arguments = str(INT8), 40, inputs
+    result = torch.ops.qcompile.dequantize(packing.pack(weight), rows, *arguments)
+    assert torch.equal(result, rounding.dequantize(weight)[rows])
+    with pytest.raises(IndexError, match="table of 40 rows"):
+        torch.ops.qcompile.dequantize(packing.pack(weight), rows + 1, *arguments)
+
+
+def test_another_thread_runs_while_a_kernel_does():
+    weight, x = rounding.quantize(torch.randn(2048, 2048), INT8), torch.randn(256, 2048)
+    kernel, constant = kernel_and_constant("cpu_*_portable", weight, "dynamic")
+    worker, seen = threading.Thread(target=kernel, args=(x, constant, None)), []
+    worker.start()
+    while (frame := sys._current_frames().get(worker.ident)) is not None:
+        seen.append(frame.f_code.co_name)
+    # Holding the GIL, the worker could be caught there only between two of its own instructions.
+    assert seen.count("run_at") > 100
 
 
 @each_format

@@ -1,6 +1,7 @@
 """What the readers of all formats share."""
 
 import hashlib
+import re
 from pathlib import Path
 from typing import Any, ClassVar, NoReturn
 
@@ -24,7 +25,8 @@ class Reader:
     """Tensors that describe how another engine rounds activations or its cache."""
 
     def __init__(self, settings: dict[str, Any], source: Path, tensors: Tensors) -> None:
-        self.settings, self.source, self.tensors = settings, source, tensors
+        self.settings = {name: _unquoted(value) for name, value in settings.items()}
+        self.source, self.tensors = source, tensors
 
     def features(self, layer: str) -> tuple[int, ...]:
         """The output and input channels, as far as the tensors alone tell them."""
@@ -87,6 +89,14 @@ class Reader:
             f"{layer}.{scale_name}", (-(-shape[0] // block[0]), -(-shape[1] // width))
         )
         return scales[torch.arange(shape[0]) // block[0]], width
+
+
+def _unquoted(value: Any) -> Any:
+    """Configs that scripts or people wrote may have "128" or "True"."""
+    word = str(value).strip().lower()
+    if re.fullmatch(r"-?\d+(\.0)?", word):
+        return int(float(word))
+    return {"true": True, "false": False}.get(word, value)
 
 
 def split_words(words: Tensor, bits: int) -> Tensor:

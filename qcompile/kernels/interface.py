@@ -88,6 +88,10 @@ class Kernel:
         """`x @ weight.T + bias`, for an `x` with any leading dimensions and strides."""
         raise NotImplementedError
 
+    def multiply_experts(self, x: Tensor, constant: Any, ends: Tensor) -> Tensor:
+        """If overridden, the kernel takes stacked experts. Expert i has the rows up to ends[i]."""
+        raise NotImplementedError
+
     def attend(
         self, query: Heads, keys: tuple[Heads, Heads] | Pages, scores: Scores, dtype: torch.dtype
     ) -> Tensor:
@@ -97,6 +101,9 @@ class Kernel:
     def append(self, *arguments: Any) -> None:
         """If overridden, stands in for the `cache_append` that feeds the kernel's attention."""
         raise NotImplementedError
+
+    def overrides(self, method: str) -> bool:
+        return getattr(type(self), method) is not getattr(Kernel, method)
 
     @property
     def config_hash(self) -> str:

@@ -38,8 +38,11 @@ def select(site: Site, config: Config, device: Device, kernels: Sequence[Kernel]
     if isinstance(site, LinearSite):
         site, config = _with_format(site, config)
     candidates = [k for k in kernels if k.kind == site.kind and k.device_type == device.type]
+    role = "experts" if isinstance(site, LinearSite) and site.experts else site.kind
+    if role == "experts":
+        candidates = [kernel for kernel in candidates if kernel.overrides("multiply_experts")]
     if not candidates:
-        return Route(None, {ALL: f"there is no {site.kind} kernel for {device.type} devices"})
+        return Route(None, {ALL: f"there is no {role} kernel for {device.type} devices"})
     # Kernels that `kernels` leaves out come first, so that the report has their reason.
     candidates.sort(
         key=lambda kernel: -1 if (rank := _rank(kernel.name, config.kernels)) is None else rank
@@ -60,12 +63,12 @@ def select(site: Site, config: Config, device: Device, kernels: Sequence[Kernel]
             return Route(kernel.bind(site), rejected)
         rejected[kernel.name] = reason
 
-    # Attention as written is a sound choice, unless the user named a kernel for it alone.
+    # Attention or experts as written are a sound choice, unless the user named a kernel for that.
     named = any(
-        {k.kind for k in kernels if _rank(k.name, [glob]) is not None} == {site.kind}
+        {k.kind for k in kernels if _rank(k.name, [glob]) is not None} == {role}
         for glob in config.kernels
     )
-    if possible and (site.kind == "linear" or named):
+    if possible and (role == "linear" or named):
         reasons = "".join(f"\n  {name}: {why}" for name, why in (rejected | other_policies).items())
         raise NoKernelError(f"kernels and disabled_kernels leave no kernel for {site}:{reasons}")
 

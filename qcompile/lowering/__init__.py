@@ -39,7 +39,7 @@ def _let_kernels_append(graph: Graph, kernels: Mapping[Node, Kernel]) -> None:
     writers = {
         (keys.pages, keys.layer): kernel.append
         for node, kernel in kernels.items()
-        if type(kernel).append is not Kernel.append and isinstance(keys := node.args[1], Pages)
+        if kernel.overrides("append") and isinstance(keys := node.args[1], Pages)
     }
     for node in graph.nodes if writers else ():
         if call(node).name == "cache_append":

@@ -25,6 +25,7 @@ _RECORDS: dict[str, Any] = {
     record.__name__: record for record in (Branch, Heads, Norm, Product, Scores, Stored)
 }
 _MOST_KEYS = 2**31
+_plans: dict[Any, Any] = {}
 _DTYPES = {str(dtype): dtype for dtype in FLOATS}
 
 
@@ -144,18 +145,17 @@ def _define(
     name: str, fake: Callable[..., Any], plan: Callable[..., Any], reference: Callable[..., Any]
 ) -> None:
     """Checking and planning take longer than a small step, so they are done once per signature."""
-    plans: dict[Any, Any] = {}
 
     @operator(f"{name}(Tensor[] tensors, str settings) -> Tensor[]", fake)
     def run(tensors: list[Tensor], settings: str) -> Any:
-        signature = settings, *[(x.dtype, x.shape, x.is_cpu) for x in tensors]
-        if (planned := plans.get(signature)) is None:
-            if len(plans) > 4096:
-                plans.clear()
+        signature = name, settings, *[(x.dtype, x.shape, x.is_cpu) for x in tensors]
+        if (planned := _plans.get(signature)) is None:
+            if len(_plans) > 4096:
+                _plans.clear()
             # Each position gets an object of its own, as the next call may not repeat a tensor.
             distinct = [x.detach() for x in tensors]
             planned = plan(single.Call(distinct), *_decode(distinct, settings))
-            planned = plans[signature] = planned or functools.partial(reference, settings=settings)
+            planned = _plans[signature] = planned or functools.partial(reference, settings=settings)
         return planned(tensors)
 
 

@@ -1,6 +1,8 @@
 """Linear layers in every format, straight from the packed bytes."""
 
+import itertools
 import math
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -14,8 +16,8 @@ from . import memory, single
 from .native import NativeKernel, element_type, module
 
 
-def allocate_packed(layout: Layout) -> Tensor:
-    shape = packing.packed_shape(layout)
+def allocate_packed(layout: Layout, *leading: int) -> Tensor:
+    shape = *leading, *packing.packed_shape(layout)
     return memory.allocate(math.prod(shape)).view(packing.DTYPE).view(shape)
 
 
@@ -25,18 +27,55 @@ class NativeLinear(PackedKernel, NativeKernel):
         self.isa = isa
 
     def round_to_nearest(self, weight: Tensor) -> Tensor:
-        packed = allocate_packed(self.layout)
+        packed = allocate_packed(self.layout, *weight.shape[:-2])
+        for pair in zip(weight, packed, strict=True) if weight.dim() == 3 else [(weight, packed)]:
+            self._pack(*pair)
+        return packed
+
+    def _pack(self, weight: Tensor, packed: Tensor) -> None:
         if self.layout.format != INT8:
-            return packing.quantize_and_pack(weight, self.layout.format, packed)
+            packing.quantize_and_pack(weight, self.layout.format, packed)
+            return
         if 1 not in weight.stride():
             weight = weight.contiguous()
-        matrix = module().Matrix(
-            address(weight), element_type(weight.dtype), *weight.shape, *weight.stride()
+        self.target.pack(_matrix(weight), address(packed), torch.get_num_threads())
+
+    def read_rows(self, packed: Tensor, rows: Tensor) -> Tensor:
+        """Some output channels of an INT8 weight, in float32."""
+        numbers, (_, out_features, in_features) = rows.flatten().tolist(), self.layout
+        result = torch.empty(*rows.shape, in_features, dtype=torch.float32, device="cpu")
+        self.target.unpack(
+            address(packed), out_features, numbers, _matrix(result.view(-1, in_features))
         )
-        self.target.pack(matrix, address(packed), torch.get_num_threads())
-        return packed
+        return result
 
     def __call__(self, x: Tensor, constant: Tensor, bias: Tensor | None) -> Tensor:
         branch = Branch(Product(constant, bias, x.dtype), x.dtype)
         widths = [self.layout.out_features]
         return single.run(single.Call.fused_linear, self, x, None, [branch], widths)[0]
+
+    def multiply_experts(self, x: Tensor, constant: Tensor, ends: Tensor) -> Tensor:
+        """Rows past the last end belong to another rank's experts, and give zero."""
+        bounds, x = [0, *ends.tolist()], x.contiguous()
+        if bounds != sorted(bounds) or bounds[-1] > len(x) or len(ends) != len(constant):
+            raise ValueError(f"the experts' ends must rise to at most {len(x)}, got {bounds[1:]}")
+        y = x.new_empty(len(x), self.layout.out_features)
+        if bounds[-1] < len(x):
+            y[bounds[-1] :] = 0
+        program = single.product_program(self, x.dtype, *self.layout[1:])
+        y_at, x_at, weight_at = map(_row_addresses, (y, x, constant))
+        for expert, (first, end) in enumerate(itertools.pairwise(bounds)):
+            if first < end:
+                program.run_at([y_at[first], x_at[first], weight_at[expert]], [], end - first, 1)
+        return y
+
+
+def _row_addresses(dense: Tensor) -> range:
+    start = address(dense)
+    return range(start, start + dense.nbytes, dense.shape[1:].numel() * dense.element_size())
+
+
+def _matrix(tensor: Tensor) -> Any:
+    return module().Matrix(
+        address(tensor), element_type(tensor.dtype), *tensor.shape, *tensor.stride()
+    )

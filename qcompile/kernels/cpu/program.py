@@ -97,15 +97,11 @@ class Program:
         for places, slot in self._paged:
             pages, scales, table = (tensors[place] for place in places)
             numbers[slot : slot + 4] = len(pages), pages.stride(0), scales.stride(0), table.shape[1]
-        self._run(
-            self._program,
-            list(map(address, tensors)),
-            numbers,
-            sequences,
-            length,
-            torch.get_num_threads(),
-        )
+        self.run_at(list(map(address, tensors)), numbers, sequences, length)
         return outputs
+
+    def run_at(self, addresses: list[int], numbers: list[int], sequences: int, length: int) -> None:
+        self._run(self._program, addresses, numbers, sequences, length, torch.get_num_threads())
 
 
 def _with_strides(tensor: Tensor) -> tuple[Tensor, list[int]]:

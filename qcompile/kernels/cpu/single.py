@@ -138,6 +138,14 @@ def run(step: Callable[..., Planned], *arguments: Any) -> list[Tensor]:
 
 
 @functools.lru_cache(1024)
+def product_program(kernel: Any, dtype: torch.dtype, outputs: int, inputs: int) -> Program:
+    """A bare product. Its addresses are those of the result, the input and the packed weight."""
+    product = Product(_Slot(1, torch.int8, ()), None, dtype)
+    x, branch = _Slot(0, dtype, (inputs,)), Branch(product, dtype)
+    return _linear_writer(kernel, x, None, (branch,), (outputs,)).program
+
+
+@functools.lru_cache(1024)
 def _linear_writer(
     kernel: Any, x: _Slot, norm: Norm | None, branches: tuple[Branch, ...], widths: tuple[int, ...]
 ) -> _Writer:

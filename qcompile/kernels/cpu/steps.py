@@ -67,6 +67,7 @@ class StepWriter:
         results: Mapping[int, Any],
     ) -> Any:
         """`results` has the rows of each branch that is wanted, and after them the norm's."""
+        rows = self.rows(x)
         written = [
             self.native.Branch(
                 self._product(branch.product),
@@ -86,7 +87,7 @@ class StepWriter:
         )  # fmt: skip
         normed = results.get(len(branches))
         return self.native.LinearStep(
-            self.rows(x), self.norm(norm), normed, written, described, kernel.wide_peak
+            rows, self.norm(norm), normed, written, described, kernel.wide_peak
         )
 
     def attention(
