@@ -7,7 +7,7 @@ import torch
 from torch.fx import Graph, Node
 
 from . import nodes
-from .editing import emit, erase_unused, sole_user
+from .editing import emit, erase_unused, evaluate, sole_user
 from .effects import Effects
 from .heads import put_token_major, token_major_source, transposed
 from .linears import parameter_of, product_of
@@ -145,9 +145,8 @@ def _make_attention(found: _Found, effects: Effects) -> None:
     def reachable(node: Node) -> bool:
         return effects.can_move([node], result)
 
-    query = _uncopied(query, reachable)
-    if (product := scaled(query)) is not None and reachable(query) and product[1] > 0:
-        query, scores = product[0], scores._replace(scale=scores.scale * product[1])
+    query, factor = _unscaled(_uncopied(query, reachable), result, reachable)
+    scores = scores._replace(scale=scores.scale * factor)
     key, value = _uncopied(key, reachable), _uncopied(value, reachable)
     shared = _unrepeated(key, reachable), _unrepeated(value, reachable)
     if shape(shared[0])[1] == shape(shared[1])[1]:
@@ -200,6 +199,26 @@ def _uncopied(node: Node, reachable: Any) -> Node:
             break
         node = call(node).args[0]
     return node
+
+
+def _unscaled(node: Node, before: Node, reachable: Any) -> tuple[Node, float]:
+    """A tensor and a factor whose product is `node`, even if the heads were split afterwards."""
+    views = [node]
+    while call(views[-1]).name in ("reshape", "transpose") and (source := viewed(views[-1])):
+        views.append(source)
+    product = scaled(whole := views.pop())
+    if product is None or product[1] <= 0 or not all(map(reachable, (whole, *views))):
+        return node, 1.0
+    source = product[0]
+    if views and not (dtype(source) is dtype(whole) and has_strides(source, strides(whole))):
+        return node, 1.0
+    for view in reversed(views):
+        with before.graph.inserting_before(before):
+            copy = before.graph.node_copy(view)
+        copy.replace_input_with(whole, source)
+        evaluate(copy)
+        whole, source = view, copy
+    return source, product[1]
 
 
 def _unrepeated(node: Node, reachable: Any) -> Node:

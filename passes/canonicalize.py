@@ -6,6 +6,7 @@ from . import norms, rotaries
 from .activations import find_activations
 from .attention import find_attention
 from .decompose import decompose
+from .duplicates import merge_duplicates
 from .effects import Effects
 from .experts import find_experts
 from .linears import find_linears
@@ -33,4 +34,5 @@ def canonicalize(graph: Graph) -> None:
     apply_rules(graph, [*norms.RULES, *rotaries.RULES], effects)
     split_merged_heads(graph, effects)
     find_attention(graph, effects)
+    merge_duplicates(graph, effects)
     simplify(graph)

@@ -36,6 +36,10 @@ def _first(input: Any, *_: Any, **__: Any) -> tuple[Any, ...]:
     return (input,)
 
 
+def _making(*args: Any, dtype: Any = None, device: Any = None) -> tuple[Any, ...]:
+    return args
+
+
 def _rectifier(input: Any, inplace: bool = False) -> tuple[Any, ...]:
     return (input,)
 
@@ -61,6 +65,8 @@ _ROWS: list[tuple[str, str, Callable[..., tuple[Any, ...]]]] = [
     ("dropout", "dropout", lambda input, p=0.5, training=True, inplace=False: (input, p, training)),
     ("masked_fill", "masked_fill masked_fill_", lambda input, mask, value: (input, mask, value)),
     ("where", "where", lambda condition, input, other: (condition, input, other)),
+    ("compare", "eq ne lt le gt ge and_ or_", _binary),
+    ("make", "arange zeros ones full new_zeros new_ones", _making),
     ("cat", "cat concat concatenate", lambda tensors, dim=0: (tensors, dim)),
     ("cast", "to type type_as float half bfloat16 _to_copy", _first),
     ("copy", "contiguous clone", _first),

@@ -33,6 +33,12 @@ SPELLINGS = {
     "plain": lambda q, k, v, keep, bias: sdpa(q, k, v),
     "causal": lambda q, k, v, keep, bias: sdpa(q, k, v, is_causal=True),
     "scale": lambda q, k, v, keep, bias: sdpa(q, k, v, scale=0.05),
+    "scaled before the split": lambda q, k, v, keep, bias: sdpa(
+        (q.transpose(1, 2).flatten(2) * 0.1).view(2, -1, 4, q.shape[3]).transpose(1, 2),
+        k,
+        v,
+        scale=1.0,
+    ),
     "padding": lambda q, k, v, keep, bias: sdpa(q, k, v, keep),
     "bias": lambda q, k, v, keep, bias: sdpa(q, k, v, bias),
     "window": lambda q, k, v, keep, bias: sdpa(q, k, v, window(q, k)),

@@ -142,7 +142,7 @@ def spoiled(draw, value):
         return [*value[:place], spoiled(draw, value[place]), *value[place + 1 :]]
     if isinstance(value, str):
         return draw.choice(["", "none", "int8", *map(str, FORMATS), "uint4,0,float32,ordered_0"])
-    return draw.choice([None, True, False, -1, 0, 1, 2, 33, 2**20, torch.nan])
+    return draw.choice([None, True, False, -1, 0, 1, 2, 33, 4097, 2**60, torch.nan])
 
 
 def valid_calls(draw):
@@ -179,11 +179,12 @@ def test_no_bad_argument_ends_the_process(seed):
 
 
 def test_too_many_keys_are_an_error_on_any_number_of_threads():
-    query, threads = Heads(torch.randn(1, 4, 50, 512)), torch.get_num_threads()
+    """Their partial sums would need more memory than an address space has."""
+    query, threads = Heads(torch.randn(512).expand(1, 2**14, 1, 512)), torch.get_num_threads()
     for count in (3, threads):
         torch.set_num_threads(count)
-        for length, expected in ((2**31, MemoryError), (2**50, ValueError)):
-            keys = [Heads(torch.randn(512).expand(1, 4, length, 512))] * 2
+        for length, expected in ((2**31, MemoryError), (2**32, ValueError)):
+            keys = [Heads(torch.randn(512).expand(1, 2**14, length, 512))] * 2
             with pytest.raises(expected):
                 ops.attention(
                     *encode([query, keys, Scores(1), torch.float32, "int8"], torch.Tensor)

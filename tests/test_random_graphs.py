@@ -73,3 +73,23 @@ def test_a_random_graph_matches_eager(seed, options, tolerance):
     aliases = [[a.is_set_to(b) for a in xs for b in xs] for xs in (results, expected)]
     assert aliases[0] == aliases[1]
     assert rewritten(model)
+
+
+def test_repeated_work_is_done_once_unless_a_result_is_changed_or_returned():
+    def forward(m, x):
+        kept, twin, changed, overwritten = (x.tanh() for _ in range(4))
+        changed[0] = 1
+        masks = [torch.where(torch.arange(64) > 9, x, 0).sigmoid() for _ in range(3)]
+        before = x.exp() * 2
+        x.mul_(0.5)
+        total = sum(masks) + changed + overwritten.add_(3) + x.tanh() + before + x.exp()
+        return m.layer(total), kept, twin
+
+    model, x = Apply(forward, layer=nn.Linear(64, 64)), torch.randn(2, 64)
+    fast = compiled(model, **FLOAT)
+    results = fast(x.clone())
+    torch.testing.assert_close(results, model(x.clone()))
+    assert not results[1].is_set_to(results[2])
+    with torch.profiler.profile() as profile:
+        fast(x)
+    assert [event.name for event in profile.events()].count("aten::sigmoid") == 1

@@ -20,6 +20,9 @@ def can_pad(config: Any, kwargs: dict[str, Any]) -> bool:
     mask = kwargs.get("attention_mask")
     return (
         not config.is_encoder_decoder
+        and config.get_text_config() is config
+        and getattr(config, "is_causal", True)
+        and not getattr(config, "alibi", False)
         and config._attn_implementation == "sdpa"
         and not getattr(config, "sliding_window", None)
         and set(getattr(config, "layer_types", None) or ()) <= {"full_attention"}

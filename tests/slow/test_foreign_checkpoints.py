@@ -62,7 +62,9 @@ def write(folder, model, pack, settings, settings_file=None):
     if settings_file is None:
         model.config.quantization_config = settings
     else:
-        (folder / settings_file).write_text(json.dumps(settings))
+        (folder / settings_file).write_text(
+            json.dumps(settings, indent=1), "utf-8-sig", newline="\r\n"
+        )
     model.config.save_pretrained(folder)
 
 
@@ -76,8 +78,19 @@ def on_grid(layer, bits, groups):
     return scales, zeros
 
 
-@pytest.mark.parametrize("group_size", [32, 128])
-def test_awq(tmp_path, group_size):
+@pytest.mark.parametrize(
+    ("group_size", "written", "file"),
+    [
+        (32, {"quant_method": "awq", "bits": 4, "group_size": 32, "version": "GEMM"}, None),
+        (
+            128,
+            {"quant_method": " AWQ", "bits": "4", "group_size": 128.0, "zero_point": "True"},
+            None,
+        ),
+        (32, {"w_bit": 4, "q_group_size": "32", "version": None}, "quant_config.json"),
+    ],
+)
+def test_awq(tmp_path, group_size, written, file):
     from awq.modules.linear import gemm
 
     def pack(layer):
@@ -86,8 +99,7 @@ def test_awq(tmp_path, group_size):
         weight = gemm.dequantize_gemm(packed.qweight, packed.qzeros, packed.scales, 4, group_size)
         return packed.state_dict(), weight.T
 
-    settings = {"quant_method": "awq", "bits": 4, "group_size": group_size, "version": "GEMM"}
-    write(tmp_path, model := llama(), pack, settings)
+    write(tmp_path, model := llama(), pack, written, file)
     assert_loads_as(tmp_path, model)
 
 
