@@ -6,6 +6,7 @@ from . import norms, rotaries
 from .activations import find_activations
 from .attention import find_attention
 from .decompose import decompose
+from .densify import densify
 from .duplicates import merge_duplicates
 from .effects import Effects
 from .experts import find_experts
@@ -32,6 +33,7 @@ def canonicalize(graph: Graph) -> None:
     find_linears(graph, effects)
     find_experts(graph, effects)
     apply_rules(graph, [*norms.RULES, *rotaries.RULES], effects)
+    densify(graph, effects)
     split_merged_heads(graph, effects)
     find_attention(graph, effects)
     merge_duplicates(graph, effects)

@@ -63,6 +63,24 @@ def test_any_size_of_layer_is_right(inputs, outputs):
     assert len(rewritten(layer)) == (min(inputs, outputs) >= 100)
 
 
+def test_a_transposed_residual_stream_fuses_and_a_returned_one_keeps_its_strides():
+    def forward(m, x):
+        x = x.mT
+        for _ in range(3):
+            x = x + m.layer(m.norm(x))
+        return m.norm(x), x if m.returns else None
+
+    for returns, additions in ((False, 0), (True, 3)):
+        model = Apply(forward, layer=nn.Linear(64, 64), norm=nn.LayerNorm(64), returns=returns)
+        fast, x = compiled(model), torch.randn(2, 64, 9)
+        result, expected = fast(x), model(x)
+        assert error(result[0], expected[0]) < INT8_ERROR
+        assert not returns or result[1].stride() == expected[1].stride()
+        with torch.profiler.profile() as profile:
+            fast(x)
+        assert [event.name for event in profile.events()].count("aten::add") == additions
+
+
 def test_a_small_head_stays_in_float_with_its_reason():
     model = nn.Sequential(nn.Linear(64, 64), nn.Linear(64, 2))
     compiled(model)(torch.randn(3, 64))

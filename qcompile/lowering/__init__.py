@@ -4,12 +4,15 @@ import operator
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+import torch.nn.functional as F
 from torch.fx import Graph, GraphModule, Node
 
 from ..kernels.interface import Kernel
 from ..passes.editing import erase_unused
-from ..passes.nodes import CANONICAL, Pages, attention
+from ..passes.linears import product_of
+from ..passes.nodes import CANONICAL, Pages, attention, linear
 from ..passes.spellings import call
+from ..passes.values import dtype
 from .grouping import group_native_nodes
 from .handing_over import COMPILERS, hand_over
 
@@ -26,7 +29,9 @@ def lower(
     group_native_nodes(graph, kernels)
     own = set()
     for node in graph.nodes:
-        if node.target in CANONICAL:
+        if node.target is linear and _needs_no_conversion(node):
+            node.target, node.args = F.linear, (node.args[0], *product_of(node)[:2])
+        elif node.target in CANONICAL:
             has_kernel = node.target is attention and node in kernels
             _take_plain_arguments(node, kernels[node].attend if has_kernel else node.target)
             own.add(node.target)
@@ -34,6 +39,11 @@ def lower(
     if len(backends) == 1 and (backend := backends.pop()) is not None:
         return hand_over(root, graph, own, backend, mode)
     return GraphModule(root, graph).forward
+
+
+def _needs_no_conversion(node: Node) -> bool:
+    product = product_of(node)
+    return product.multiply is None and all(dtype(x) is product.dtype for x in node.all_input_nodes)
 
 
 def _let_kernels_append(graph: Graph, kernels: Mapping[Node, Kernel]) -> None:

@@ -9,6 +9,8 @@ from torch import Tensor
 from ...torch_internals import address
 from .native import element_type, module
 
+_CPU = torch.device("cpu")
+
 
 class Operands:
     """Numbers a program's tensors and run-time integers while its steps are written.
@@ -86,7 +88,7 @@ class Program:
         integers: Sequence[Any],
     ) -> list[Tensor]:
         outputs = [
-            torch.empty(shape, dtype=dtype, device="cpu")
+            torch.empty(shape, dtype=dtype, device=_CPU)
             for shape, dtype in zip(shapes, self._dtypes, strict=True)
         ]
         tensors, numbers = [*outputs, *inputs], list(integers)
