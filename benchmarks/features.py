@@ -136,10 +136,12 @@ def exported(text):
     compare({"compiled": lambda: fast(ids), "exported": lambda: program(ids)})
 
 
-MEMORY = """
-import gc, re, sys, qcompile, torch, transformers
+MEASURING = """
+import gc, re, sys, time, qcompile, torch, transformers
 def megabytes(field):
     return int(re.search(field + r":\\s*(\\d+)", open("/proc/self/status").read())[1]) / 1e3
+"""
+MEMORY = """
 qcompile.load, transformers.LlamaForCausalLM
 before = megabytes("VmRSS")
 if sys.argv[2] == "load":
@@ -161,14 +163,44 @@ def memory(text):
     """What load and a first call add, beyond tracing alone, as a multiple of the packed size."""
     name = SMOL("360M")
     packed = sum({id(x): x.nbytes for _, x in model_tensors(qcompile.load(name))}.values()) / 1e6
-    loaded, traced = (map(float, python(MEMORY, name, mode)) for mode in ("load", "trace"))
+    loaded, traced = (
+        map(float, python(MEASURING + MEMORY, name, mode)) for mode in ("load", "trace")
+    )
     after, peak = ((a - b) / packed for a, b in zip(loaded, traced, strict=True))
     print(f"  SmolLM2-360M, {packed:.0f} MB: {after:.2f}x once loaded, {peak:.2f}x at the peak")
 
 
+GROWTH = """
+layers, batch, length, new = map(int, sys.argv[1:])
+config = transformers.LlamaConfig(
+    hidden_size=256, intermediate_size=768, num_hidden_layers=layers, num_attention_heads=4,
+    vocab_size=4096, max_position_embeddings=32768,
+)
+model = qcompile.compile(transformers.LlamaForCausalLM(config).eval())
+def seconds(length, new):
+    start = time.perf_counter()
+    ids = torch.ones(batch, length).long()
+    model.generate(ids, attention_mask=ids, min_new_tokens=new, max_new_tokens=new)
+    return time.perf_counter() - start
+cold, before = seconds(8, 4), megabytes("VmRSS")
+open("/proc/self/clear_refs", "w").write("5")
+warm = min(seconds(length, new) for _ in range(3))
+print(cold, warm, megabytes("VmHWM") - before)
+"""
+
+
+def growth(text):
+    """generate() on a small Llama, with ten times as much of one thing."""
+    usual = {"layers": 6, "batch": 2, "prompt": 800, "new tokens": 100}
+    for name in ("nothing", *usual):
+        sizes = (size * (10 if key == name else 1) for key, size in usual.items())
+        cold, warm, added = map(float, python(MEASURING + GROWTH, *sizes))
+        print(f"  {name}: tracing {cold:.1f} s, a call {warm:.2f} s and {added:.0f} MB")
+
+
 FEATURES = {
     f.__name__: f
-    for f in (batch, interfaces, context, formats, calibration, update, exported, memory)
+    for f in (batch, interfaces, context, formats, calibration, update, exported, memory, growth)
 }
 
 if __name__ == "__main__":

@@ -201,13 +201,13 @@ def _tracing_for_any_shape(graph_limit: int) -> Iterator[None]:
 def compile_with_gate(
     function: Callable[..., Any],
     backend: Callable[..., Any],
-    gate: Callable[[CodeType, Callable[[], bool]], None],
+    gate: Callable[[Any, Callable[[], bool]], None],
     graph_limit: int,
     dynamic: bool,
 ) -> Callable[..., Any]:
     """`torch.compile`, calling `gate` only when no graph fits a frame.
 
-    The gate gets the frame's code and a function that compiles it, and says whether that worked.
+    The gate gets the frame and a function that compiles it, and says whether that worked.
     """
     import torch._dynamo
 
@@ -224,7 +224,7 @@ def compile_with_gate(
                 results.append(convert(frame, *args))
             return results[0].guarded_code is not None
 
-        gate(frame.f_code, compile_frame)
+        gate(frame, compile_frame)
         return results[0]
 
     on_miss._torchdynamo_orig_backend = on_miss._torchdynamo_orig_callable = convert  # type: ignore[attr-defined]

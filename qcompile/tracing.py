@@ -40,12 +40,27 @@ class _Retry(Exception):
     """Another thread compiled while this one waited, and its graph may serve this call too."""
 
 
+_first_image_size: tuple[int, ...] = ()
+"""Each `Traced` has its own, among the globals of its copy of `_entry`."""
+
+
+def _is_image(value: Any) -> bool:
+    return (
+        isinstance(value, Tensor)
+        and value.dim() == 4
+        and value.is_floating_point()
+        and value.shape[1] == 3
+    )
+
+
 def _entry(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     # Guards this frame on the shapes, so that a new kind of shape misses here, before any work is
     # done, even if a graph break moves the real graphs into later frames.
     for value in (*args, *kwargs.values()):
-        if isinstance(value, Tensor):
-            value.dim()
+        # Comparing fixes the size. Most models see only one, and tracing the windows of an image
+        # of any size can take minutes.
+        if _is_image(value) and tuple(value.shape[2:]) == _first_image_size:
+            pass
     return function(*args, **kwargs)
 
 
@@ -55,7 +70,7 @@ class Traced:
     def __init__(self, backend: Any, label: str, dynamic: bool) -> None:
         # Dynamo keeps graphs on the code object, and this one lives and dies with the model.
         self._code = _entry.__code__.replace(co_name=label)
-        scope = {"__name__": __name__, "__builtins__": builtins, "Tensor": Tensor}
+        scope = {"__name__": __name__, "__builtins__": builtins, "_is_image": _is_image}
         self._entry = types.FunctionType(self._code, scope)
         self._is_whole = True
 
@@ -100,7 +115,8 @@ class Traced:
                     self._compiling = None
                     self._lock.release()
 
-    def _gate(self, code: types.CodeType, compile_frame: Callable[[], bool]) -> None:
+    def _gate(self, frame: Any, compile_frame: Callable[[], bool]) -> None:
+        code = frame.f_code
         is_entry = code is self._code
         if is_entry and self._compiling != threading.get_ident():
             self._lock.acquire()
@@ -108,6 +124,9 @@ class Traced:
                 self._lock.release()
                 raise _Retry
             self._compiling = threading.get_ident()
+            values = *frame.f_locals["args"], *frame.f_locals["kwargs"].values()
+            for image in filter(_is_image, values):
+                self._entry.__globals__.setdefault("_first_image_size", tuple(image.shape[2:]))
         if not compile_frame() and is_entry:
             warnings.warn(
                 f"qcompile: {code.co_name} runs in float for calls like this one, because Dynamo "

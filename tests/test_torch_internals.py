@@ -68,9 +68,9 @@ def test_a_new_hook_is_noticed():
 def test_the_gate_sees_only_misses():
     misses = []
 
-    def gate(code, compile_frame):
+    def gate(frame, compile_frame):
         if compile_frame():
-            misses.append(code.co_name)
+            misses.append(frame.f_code.co_name)
 
     double = internals.compile_with_gate(lambda x: 2 * x, lambda graph, _: graph, gate, 8, True)
     for shape in ((2, 2), (3, 5), (4,)):

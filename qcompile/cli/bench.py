@@ -6,7 +6,6 @@ from typing import Any
 
 import torch
 
-from ..config import Config
 from ..explaining import explain
 from . import samples
 from .timing import alternate
@@ -14,14 +13,10 @@ from .timing import alternate
 
 @torch.no_grad()
 def run(arguments: argparse.Namespace) -> tuple[Any, str]:
-    options = dict(arguments.option)
-    Config(**options)
-    model = samples.load_model(arguments.model)
-    inputs = samples.sample_inputs(model, arguments.batch, arguments.length, arguments.text)
+    model, fast, inputs = samples.trial(arguments)
     expected = model(**inputs)[0]
 
     start = time.perf_counter()
-    fast = torch.compile(model, backend="qcompile", options=options)
     result = fast(**inputs)[0]
     cold = time.perf_counter() - start
     metric, error = samples.error_of(model, result, expected)

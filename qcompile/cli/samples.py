@@ -1,5 +1,6 @@
 """A transformers model by name, inputs to try it on, and how far a result is from float."""
 
+import argparse
 import math
 from pathlib import Path
 from pydoc_data.topics import topics
@@ -8,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..config import Config
 from ..optional import require
 
 require("transformers", "loading a model by name")
@@ -92,6 +94,16 @@ def sample_inputs(model: Any, batch: int, length: int, text: Path | None = None)
             [start, sample_tokens(model, batch, length, text)[:, :-1]], 1
         )
     return inputs
+
+
+def trial(arguments: argparse.Namespace) -> tuple[Any, Any, dict[str, Any]]:
+    """The model that a command names, its compiled wrapper, and inputs for both."""
+    options = dict(arguments.option)
+    # A wrong option should not wait for a download.
+    Config(**options)
+    model = load_model(arguments.model)
+    inputs = sample_inputs(model, arguments.batch, arguments.length, arguments.text)
+    return model, torch.compile(model, backend="qcompile", options=options), inputs
 
 
 def error_of(model: Any, result: Tensor, expected: Tensor) -> tuple[str, float]:

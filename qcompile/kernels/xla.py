@@ -72,7 +72,7 @@ class XlaInt8(QuantizedKernel):
 class XlaPagedAttention(Kernel):
     """`ragged_paged_attention` has one scale for a whole cache, so it gets the pages widened."""
 
-    name = "xla_paged_attention"
+    name = "xla_paged_attention_tpu"
     kind = "attention"
     device_type = "xla"
     format = "float"
