@@ -1,5 +1,6 @@
 # Each target sets up what it needs in .venv. It takes Python 3.10 or later and a C++17 compiler.
 PYTHON ?= python3
+BENCHMARK ?= speed
 BIN := .venv/bin
 SOURCES := CMakeLists.txt pyproject.toml $(shell find csrc -type f)
 CXX_FILES := $(shell find csrc benchmarks tests -name '*.h' -o -name '*.c' -o -name '*.cpp')
@@ -49,7 +50,7 @@ lint: .venv/.built
 
 bench: .venv/.built
 	$(BIN)/pip install -q --no-build-isolation -e '.[bench]'
-	$(BIN)/python benchmarks/speed.py
+	$(BIN)/python benchmarks/$(BENCHMARK).py
 
 .venv/.torch:
 	$(PYTHON) -m venv .venv

@@ -7,6 +7,8 @@ import tempfile
 from collections import Counter
 from pathlib import Path
 
+import torch
+
 from qcompile import roofline
 from qcompile.kernels.cpu.memory import allocate
 from qcompile.layers import float_matrix
@@ -34,8 +36,19 @@ def measure():
     return roofline.Roofs(int8 / 2, int8, bandwidth)
 
 
+class _CountingExperts(torch.overrides.TorchFunctionMode):
+    def __init__(self, work):
+        self.work = work
+
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        if getattr(function, "__name__", "") == "_grouped_mm":
+            tokens = torch.nn.functional.pad(kwargs["offs"], (1, 0)).diff().tolist()
+            self.work.update((count, *args[1].shape[1:]) for count in tokens if count)
+        return function(*args, **kwargs or {})
+
+
 def work_of(model, call):
-    """How often a call runs a linear layer of each count of tokens, inputs and outputs."""
+    """How often a call runs a layer or an expert of each count of tokens, inputs and outputs."""
     work = Counter()
 
     def count(layer, inputs, _):
@@ -43,7 +56,8 @@ def work_of(model, call):
 
     layers = [layer for layer in model.modules() if float_matrix(layer) is not None]
     hooks = [layer.register_forward_hook(count) for layer in layers]
-    call()
+    with _CountingExperts(work):
+        call()
     for hook in hooks:
         hook.remove()
     return work

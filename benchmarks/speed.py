@@ -20,7 +20,7 @@ import engines
 import roofs
 import torch
 
-from qcompile.cli.timing import median_ratio, time_round
+from qcompile.cli.timing import time_round
 from qcompile.report import table
 
 
@@ -103,6 +103,11 @@ def llama_round(workload, arguments):
         json.loads(subprocess.run(command, capture_output=True, check=True).stdout)[0]["avg_ns"]
         / 1e9
     )
+
+
+def median_ratio(above, below):
+    """Round by round, so that each time is set against the one taken beside it."""
+    return statistics.median(a / b for a, b in zip(above, below, strict=True))
 
 
 def compare(workload, arguments):

@@ -18,8 +18,9 @@ import cells
 import roofs
 import torch
 import transformers
+from speed import median_ratio
 
-from qcompile.cli.timing import median_ratio, time_round
+from qcompile.cli.timing import time_round
 from qcompile.report import table
 
 PEERS = "eager", "torchao"

@@ -3,6 +3,7 @@
 
 #include "elements.h"
 #include "team.h"
+#include "workspace.h"
 
 namespace qcompile {
 namespace {

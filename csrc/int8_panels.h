@@ -10,6 +10,7 @@
 #include "quantize.h"
 #include "team.h"
 #include "tile.h"
+#include "workspace.h"
 
 namespace qcompile {
 namespace {

@@ -7,24 +7,23 @@ import torch
 from torch.fx import Graph, Node
 
 from . import nodes
-from .editing import emit, erase_unused, evaluate, sole_user
+from .editing import emit, erase_unused, sole_user
 from .effects import Effects
-from .heads import put_token_major, token_major_source, transposed
+from .heads import put_token_major, transposed
 from .linears import parameter_of, product_of
+from .operands import as_heads, as_pages, uncopied, unrepeated, unscaled
 from .scores import Unsupported, path_to_product, read_scores, scaled
 from .sites import AttentionSite
-from .spellings import call, uncast, viewed
+from .spellings import call, uncast
 from .values import (
     all_equal,
     dtype,
     equal,
-    has_strides,
     is_float,
     is_tensor,
     number,
     pin,
     shape,
-    strides,
 )
 
 
@@ -145,16 +144,16 @@ def _make_attention(found: _Found, effects: Effects) -> None:
     def reachable(node: Node) -> bool:
         return effects.can_move([node], result)
 
-    query, factor = _unscaled(_uncopied(query, reachable), result, reachable)
+    query, factor = unscaled(uncopied(query, reachable), result, reachable)
     scores = scores._replace(scale=scores.scale * factor)
-    key, value = _uncopied(key, reachable), _uncopied(value, reachable)
-    shared = _unrepeated(key, reachable), _unrepeated(value, reachable)
+    key, value = uncopied(key, reachable), uncopied(value, reachable)
+    shared = unrepeated(key, reachable), unrepeated(value, reachable)
     if shape(shared[0])[1] == shape(shared[1])[1]:
-        key, value = (_uncopied(x, reachable) for x in shared)
-    keys = _pages(key, value, reachable) or (_heads(key, reachable), _heads(value, reachable))
+        key, value = (uncopied(x, reachable) for x in shared)
+    keys = as_pages(key, value, reachable) or (as_heads(key, reachable), as_heads(value, reachable))
     if isinstance(keys, nodes.Pages) and _is_caches_own_mask(scores, keys, result, effects):
         scores = scores._replace(keep=scores.keep.args[2], causal=True, from_end=True)
-    arguments = _heads(query, reachable), keys, scores, dtype(result)
+    arguments = as_heads(query, reachable), keys, scores, dtype(result)
     if put_token_major(result, nodes.attention, *arguments) is None:
         raise Unsupported("the result has an unusual layout")
     erase_unused([query, key, value])
@@ -191,80 +190,3 @@ def _check_shapes(result: Node, query: Node, key: Node, value: Node, scores: nod
         or (len(shape(result)) == 4 and not equal(shape(result)[1], heads))
     ):
         raise Unsupported("the operands broadcast against each other")
-
-
-def _uncopied(node: Node, reachable: Any) -> Node:
-    while call(node).name == "copy" or uncast(node) is not node:
-        if not reachable(node):
-            break
-        node = call(node).args[0]
-    return node
-
-
-def _unscaled(node: Node, before: Node, reachable: Any) -> tuple[Node, float]:
-    """A tensor and a factor whose product is `node`, even if the heads were split afterwards."""
-    views = [node]
-    while call(views[-1]).name in ("reshape", "transpose") and (source := viewed(views[-1])):
-        views.append(source)
-    product = scaled(whole := views.pop())
-    if product is None or product[1] <= 0 or not all(map(reachable, (whole, *views))):
-        return node, 1.0
-    source = product[0]
-    if views and not (dtype(source) is dtype(whole) and has_strides(source, strides(whole))):
-        return node, 1.0
-    for view in reversed(views):
-        with before.graph.inserting_before(before):
-            copy = before.graph.node_copy(view)
-        copy.replace_input_with(whole, source)
-        evaluate(copy)
-        whole, source = view, copy
-    return source, product[1]
-
-
-def _unrepeated(node: Node, reachable: Any) -> Node:
-    """The tensor whose heads `node` repeats for grouped queries, or else `node`."""
-    name, args = call(node)
-    batch, _, tokens, size = shape(node)
-    if name == "repeat_interleave" and args[2] in (1, -3) and isinstance(args[1], int):
-        return args[0] if reachable(node) else node
-    if (
-        name != "reshape"
-        or call(args[0]).name != "expand"
-        or len(shape(args[0])) != 5
-        or not reachable(node)
-    ):
-        return node
-    expanded = args[0]
-    source = viewed(viewed(expanded) or expanded)
-    if (
-        source is None
-        or len(shape(source)) != 4
-        or not all_equal(shape(source), (batch, shape(expanded)[1], tokens, size))
-    ):
-        return node
-    steps = strides(source)
-    repeats = all_equal(shape(expanded)[3:], (tokens, size)) and has_strides(
-        expanded, (*steps[:2], 0, *steps[2:])
-    )
-    return source if repeats and equal(shape(expanded)[0], batch) else node
-
-
-def _pages(key: Node, value: Node, reachable: Any) -> nodes.Pages | None:
-    if call(key).name != "getitem" or call(value).name != "getitem":
-        return None
-    read = call(key).args[0]
-    if call(read).name != "cache_read" or (key.args, value.args) != ((read, 0), (read, 1)):
-        return None
-    return nodes.Pages(*call(read).args) if all(map(reachable, (read, key, value))) else None
-
-
-def _heads(node: Node, reachable: Any) -> nodes.Heads:
-    """Takes in the rotary embedding, unless something else needs its result too."""
-    rotary, passed = token_major_source(node) or (node, [])
-    if rotary.target is nodes.rotary and all(
-        len(x.users) <= 1 and reachable(x) for x in (rotary, *passed)
-    ):
-        heads = rotary.args[0]
-        assert isinstance(heads, nodes.Heads)
-        return heads
-    return nodes.Heads(node)

@@ -1,6 +1,7 @@
 """The canonical nodes. Each is a plain function that computes its meaning in float."""
 
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -63,27 +64,18 @@ def fused_linear(x: Tensor, spec: Norm | None, branches: Sequence[Branch]) -> li
     return results if spec is None else [*results, x]
 
 
-def _turned(heads: Heads) -> Tensor:
-    x: Tensor = heads.tensor
-    if heads.cos is None:
-        return x
-    half = heads.cos.shape[-1] // 2
-    low, high, rest = x[..., :half], x[..., half : 2 * half], x[..., 2 * half :]
-    turned = x[..., : 2 * half] * heads.cos + torch.cat([-high, low], -1) * heads.sin
-    return torch.cat([turned, rest], -1)
-
-
 def rotary(heads: Heads, dtype: torch.dtype) -> Tensor:
-    """Returns [batch, tokens, heads, size]."""
-    return _turned(heads).transpose(1, 2).to(dtype).contiguous()
+    return heads.token_major(dtype)
 
 
 def attention(
     query: Heads, keys: tuple[Heads, Heads] | Pages, scores: Scores, dtype: torch.dtype
 ) -> Tensor:
     """Returns [batch, tokens, heads, size]. Consecutive query heads share a key head."""
-    q = _turned(query).to(dtype)
-    pair = torch.ops.qcompile.cache_read(*keys) if isinstance(keys, Pages) else map(_turned, keys)
+    q = query.turned().to(dtype)
+    pair = (
+        torch.ops.qcompile.cache_read(*keys) if isinstance(keys, Pages) else map(Heads.turned, keys)
+    )
     k, v = (x.to(dtype) for x in pair)
     if scores.from_end and isinstance(keys, Pages):
         keep = k.new_ones(k.shape[2], dtype=torch.bool) if scores.keep is None else scores.keep
@@ -104,6 +96,15 @@ def attention(
             enable_gqa=bool(q.shape[1] != k.shape[1]),
         )
     return y.transpose(1, 2).contiguous()
+
+
+def attention_by(kernel: Callable[..., Tensor | None]) -> Callable[..., Tensor]:
+    """`attention`, for the calls that a kernel declines."""
+
+    def attend(*arguments: Any) -> Tensor:
+        return attention(*arguments) if (y := kernel(*arguments)) is None else y
+
+    return attend
 
 
 def _softmax(products: Tensor, scores: Scores) -> Tensor:

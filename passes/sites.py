@@ -6,6 +6,8 @@ from typing import Any, ClassVar, NamedTuple
 
 import torch
 
+FLOATS = (torch.float32, torch.bfloat16, torch.float16)
+
 
 @dataclass(frozen=True)
 class LinearSite:
@@ -98,6 +100,19 @@ class Heads(NamedTuple):
     tensor: Value
     cos: Value = None
     sin: Value = None
+
+    def turned(self) -> torch.Tensor:
+        x: torch.Tensor = self.tensor
+        if self.cos is None:
+            return x
+        half = self.cos.shape[-1] // 2
+        low, high, rest = x[..., :half], x[..., half : 2 * half], x[..., 2 * half :]
+        turned = x[..., : 2 * half] * self.cos + torch.cat([-high, low], -1) * self.sin
+        return torch.cat([turned, rest], -1)
+
+    def token_major(self, dtype: torch.dtype) -> torch.Tensor:
+        """Turned, as [batch, tokens, heads, size]."""
+        return self.turned().transpose(1, 2).to(dtype).contiguous()
 
 
 class Pages(NamedTuple):

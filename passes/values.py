@@ -8,7 +8,8 @@ import sympy
 import torch
 from torch.fx import Node
 
-FLOATS = (torch.float32, torch.bfloat16, torch.float16)
+from .sites import FLOATS
+
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 
 Size = Any

@@ -59,5 +59,7 @@ def test_the_passes_know_only_themselves_and_few_modules_know_transformers():
     for module, names in imports().items():
         if part(module) == "passes":
             assert set(map(part, names)) <= {"passes", None}, module
+        if part(module) == "kernels":
+            assert all(".sites" in name for name in names if part(name) == "passes"), module
         if any(name.startswith("transformers") for name in names):
             assert part(module) in ("serving", "checkpoints", "cli"), module

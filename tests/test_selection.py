@@ -150,8 +150,8 @@ DEVICES = {
     "no native module": Device("cpu", native_error="absent"),
     **{f"sm{n}": Device("cuda", capability=divmod(n, 10)) for n in (70, 75, 80, 86, 89, 90)},
     **{name: Device("xla", name) for name in ("TPU v5 lite", "TPU v5p", "TPU v6 lite", "cpu")},
-    "Intel GPU": Device("xpu"),
-    "Intel GPU, torch 2.13": Device("xpu", libraries={"torch": "2.13.0+xpu"}),
+    "Intel GPU": Device("xpu", "Arc"),
+    "Intel GPU, torch 2.13": Device("xpu", "Arc", libraries={"torch": "2.13.0+xpu"}),
 }
 
 

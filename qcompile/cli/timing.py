@@ -2,7 +2,7 @@
 
 import statistics
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 
 
 def seconds_of(call: Callable[[], object]) -> float:
@@ -17,11 +17,6 @@ def time_round(call: Callable[[], object], seconds: float) -> float:
     while sum(times) < seconds:
         times.append(seconds_of(call))
     return statistics.median(times)
-
-
-def median_ratio(above: Sequence[float], below: Sequence[float]) -> float:
-    """Round by round, so that each time is set against the one taken beside it."""
-    return statistics.median(a / b for a, b in zip(above, below, strict=True))
 
 
 def alternate(

@@ -36,6 +36,8 @@ class AtenInt8Xpu(AtenInt8):
     device_type = "xpu"
 
     def is_supported(self, device: Device) -> Refusal | None:
+        if not device.name:
+            return Refusal("needs an Intel GPU")
         found = device.libraries["torch"]
         return None if TorchVersion(found) >= "2.9" else Refusal(f"needs torch 2.9, got {found}")
 

@@ -9,6 +9,7 @@ from typing import Any, NewType
 import torch
 from torch import Tensor
 
+from ..passes.sites import FLOATS as FLOATS
 from ..passes.sites import AttentionSite, Heads, LinearSite, Pages, Scores, Site
 
 Refusal = NewType("Refusal", str)
@@ -17,9 +18,6 @@ Refusal = NewType("Refusal", str)
 
 class MissingLibrary(str):
     """A refusal that the user can mend, by installing what it names."""
-
-
-FLOATS = (torch.float32, torch.bfloat16, torch.float16)
 
 
 @dataclass(frozen=True)
@@ -94,8 +92,11 @@ class Kernel:
 
     def attend(
         self, query: Heads, keys: tuple[Heads, Heads] | Pages, scores: Scores, dtype: torch.dtype
-    ) -> Tensor:
-        """What an attention kernel has instead of the call: see `passes.nodes.attention`."""
+    ) -> Tensor | None:
+        """What an attention kernel has instead of the call: see `passes.nodes.attention`.
+
+        None leaves this one call to torch.
+        """
         raise NotImplementedError
 
     def append(self, *arguments: Any) -> None:

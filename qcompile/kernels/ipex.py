@@ -10,7 +10,6 @@ from torch import Tensor
 
 from ..formats import int8, packing, pages, product
 from ..formats.format import Quantized
-from ..passes import nodes
 from ..passes.sites import AttentionSite, Heads, LinearSite, Pages, Scores
 from .interface import Device, Kernel, Refusal, refuse_dtype
 from .libraries import load_operator, refuse_extension
@@ -135,7 +134,7 @@ class IpexPagedAttention(Kernel):
         pages.check_table(cache, table, lengths, key.shape[2])
         pages.append(*arguments, unscaled=True)  # type: ignore[misc]
 
-    def attend(self, query: Heads, keys: Any, scores: Scores, dtype: torch.dtype) -> Tensor:
+    def attend(self, query: Heads, keys: Any, scores: Scores, dtype: torch.dtype) -> Tensor | None:
         from intel_extension_for_pytorch.llm.modules import PagedAttention
 
         assert isinstance(keys, Pages)
@@ -143,8 +142,8 @@ class IpexPagedAttention(Kernel):
         batch, _, tokens, _ = query.tensor.shape
         pages.check_table(cache, table, lengths, tokens)
         if not (_is_causal(scores, keys, tokens) and pages.is_unscaled(*keys[:5])):
-            return nodes.attention(query, keys, scores, dtype)
-        q = nodes.rotary(query, torch.bfloat16)
+            return None
+        q = query.token_major(torch.bfloat16)
         y, ends = torch.empty_like(q), F.pad(lengths.cumsum(0), (1, 0)).int()
         PagedAttention.flash_attn_varlen_func(
             y.flatten(0, 1), q.flatten(0, 1), cache[:, layer, 0], cache[:, layer, 1],

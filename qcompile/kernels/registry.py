@@ -51,6 +51,8 @@ def describe(device: torch.device, isa_cap: str | None) -> Device:
     found = describe_cpu(isa_cap) if device.type == "cpu" else Device(device.type)
     if device.type == "cuda" and torch.cuda.is_available() and not torch.version.hip:
         found = replace(found, capability=torch.cuda.get_device_capability(device))
+    if device.type == "xpu" and torch.xpu.is_available():
+        found = replace(found, name=torch.xpu.get_device_name(device))
     # Importing torch_xla changes Dynamo's settings, and whoever has its tensors has done so.
     if device.type == "xla" and "torch_xla.core.xla_model" in sys.modules:
         found = replace(found, name=sys.modules["torch_xla.core.xla_model"].xla_device_kind())

@@ -10,7 +10,6 @@ from torch import Tensor
 
 from ..formats import pages, rotation
 from ..formats.format import Quantized
-from ..passes import nodes
 from ..passes.sites import AttentionSite, Heads, Pages, Scores
 from .interface import Device, Kernel, Refusal, refuse_dtype, refuse_float_cache
 from .libraries import load_operator, refuse_extension, refuse_library
@@ -90,7 +89,7 @@ class XlaPagedAttention(Kernel):
 
     def attend(self, query: Heads, keys: Any, scores: Scores, dtype: torch.dtype) -> Tensor:
         assert isinstance(keys, Pages)
-        q = nodes.rotary(query, dtype)
+        q = query.token_major(dtype)
         batch, tokens, heads, size = q.shape
         page_size = keys.pages.shape[4]
         width = -(-keys.length // page_size)

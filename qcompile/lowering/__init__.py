@@ -10,7 +10,7 @@ from torch.fx import Graph, GraphModule, Node
 from ..kernels.interface import Kernel
 from ..passes.editing import erase_unused
 from ..passes.linears import product_of
-from ..passes.nodes import CANONICAL, Pages, attention, linear
+from ..passes.nodes import CANONICAL, Pages, attention, attention_by, linear
 from ..passes.spellings import call
 from ..passes.values import dtype
 from .grouping import group_native_nodes
@@ -33,7 +33,8 @@ def lower(
             node.target, node.args = F.linear, (node.args[0], *product_of(node)[:2])
         elif node.target in CANONICAL:
             has_kernel = node.target is attention and node in kernels
-            _take_plain_arguments(node, kernels[node].attend if has_kernel else node.target)
+            function = attention_by(kernels[node].attend) if has_kernel else node.target
+            _take_plain_arguments(node, function)
             own.add(node.target)
     backends = {COMPILERS.get(kernel.device_type) for kernel in kernels.values()}
     if len(backends) == 1 and (backend := backends.pop()) is not None:

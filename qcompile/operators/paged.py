@@ -116,7 +116,7 @@ def _attention(query: Tensor, *cache: Any, scale: float | None = None) -> Tensor
     scores = Scores(size**-0.5 if scale is None else scale, causal=True, from_end=True)
     if not isinstance(kernel := _kernel(pages, query.dtype), NativeKernel):
         reference.check_table(pages, table, lengths, tokens)
-    attend = nodes.attention if kernel is None else kernel.attend
+    attend = nodes.attention if kernel is None else nodes.attention_by(kernel.attend)
     return attend(Heads(query), keys, scores, query.dtype).transpose(1, 2)
 
 

@@ -9,7 +9,6 @@ from torch import Tensor
 
 from ...formats import packing
 from ...formats.format import Quantized
-from ...passes import nodes
 from ...passes.sites import AttentionSite, Heads, LinearSite, Pages, Scores
 from ..interface import Device, Kernel, Refusal, refuse_dtype, refuse_float_cache
 from ..libraries import refuse_library
@@ -86,7 +85,7 @@ class TritonPagedAttention(TritonKernel):
     def attend(self, query: Heads, keys: Any, scores: Scores, dtype: torch.dtype) -> Tensor:
         assert isinstance(keys, Pages)
         y: Tensor = torch.ops.qcompile.triton_paged_attention(
-            nodes.rotary(query, dtype), *keys[:6], *scores
+            query.token_major(dtype), *keys[:6], *scores
         )
         return y
 
