@@ -1,5 +1,6 @@
 """A native program as a function of tensors."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -106,12 +107,16 @@ class Program:
         self._run(self._program, addresses, numbers, sequences, length, torch.get_num_threads())
 
 
-def _with_strides(tensor: Tensor) -> tuple[Tensor, list[int]]:
-    """Makes the last stride 1, and gives the three before it, 0 where the tensor broadcasts."""
-    if tensor.stride(-1) != 1:
+def _with_strides(tensor: Tensor) -> tuple[Tensor, tuple[int, ...]]:
+    """Makes the last stride 1, and gives the three before it."""
+    if (strides := tensor.stride())[-1] != 1:
         tensor = tensor.contiguous()
-    strides = [
-        0 if size == 1 else stride
-        for size, stride in zip(tensor.shape, tensor.stride(), strict=True)
-    ]
-    return tensor, [0, 0, 0, *strides][-4:-1]
+        strides = tensor.stride()
+    return tensor, _outer_strides(tensor.shape, strides)
+
+
+@functools.lru_cache(1024)
+def _outer_strides(shape: tuple[int, ...], strides: tuple[int, ...]) -> tuple[int, ...]:
+    """Zero where the tensor broadcasts."""
+    steps = (0 if size == 1 else stride for size, stride in zip(shape, strides, strict=True))
+    return (0, 0, 0, *steps)[-4:-1]

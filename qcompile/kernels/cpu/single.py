@@ -50,12 +50,13 @@ class _Writer(StepWriter):
         self, tokens: Sequence[int], shapes: Sequence[Any], length: int = 0,
         masks: Sequence[_Slot] = (),
     ) -> Planned:  # fmt: skip
+        """`masks` are those that broadcast along the keys, which the kernel does not do."""
         slots, integers = self.operands.inputs, [length] * len(self.operands.integers)
+        positions, narrow = [slot.position for slot in slots], list(map(slots.index, masks))
 
         def run(tensors: Sequence[Tensor]) -> list[Tensor]:
-            inputs = [tensors[slot.position] for slot in slots]
-            # The kernel does not broadcast a mask along the keys.
-            for place in map(slots.index, masks):
+            inputs = [tensors[position] for position in positions]
+            for place in narrow:
                 inputs[place] = inputs[place].expand(*inputs[place].shape[:-1], length)
             return self.program.run(tokens[0], tokens[1], shapes, inputs, integers)
 
@@ -97,7 +98,11 @@ class Call:
             keys = tuple(map(self._heads, keys))
         scores = scores._replace(bias=self._strided(scores.bias), keep=self._strided(scores.keep))
         writer = _attention_writer(kernel, self._heads(query), keys, scores, dtype, heads * size)
-        masks = [mask for mask in (scores.bias, scores.keep) if mask is not None]
+        masks = [
+            mask
+            for mask in (scores.bias, scores.keep)
+            if mask is not None and self.tensors[mask.position].shape[-1:] != (length,)
+        ]
         return writer.planned((batch, tokens), [(batch, tokens, heads, size)], length, masks)
 
     def append(self, kernel: NativeKernel, *arguments: Any) -> Planned:
