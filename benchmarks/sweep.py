@@ -1,6 +1,6 @@
 """Every interface on many models and sizes, beside eager and torchao with Inductor, worst first.
 
-Each cell runs in its own process. Inductor's first compilation of all cells takes half an hour.
+Each cell runs in its own process. All of them take half an hour, most of it in Inductor.
 """
 
 import argparse
@@ -84,8 +84,9 @@ def show(results):
         for name, row in sorted(results.items(), key=lambda item: against_best(item[1]))
     ]
     print(*table([["cell", *styles], *rows]), sep="\n")
-    mean = statistics.geometric_mean(map(against_best, results.values()))
-    print(f"\ngeometric mean against the faster peer: {mean:.2f}")
+    for peer in PEERS:
+        if ratios := [row[peer] for row in results.values() if peer in row]:
+            print(f"geometric mean against {peer}: {statistics.geometric_mean(ratios):.2f}")
     shares = {name: row["roofline"] for name, row in results.items() if "roofline" in row}
     print("furthest from the roofline:", *sorted(shares, key=shares.get)[:5], sep="\n  ")
 
