@@ -87,6 +87,11 @@ class GroupedBlock {
         bias_(bias_of(product, panels, frame)),
         scales_(workspace_.take<GroupScale>(layout_.groups * kTileVectors)) {
     prefetch_tails(ahead, layout_.codes_size, layout_.panel_size);
+    // A pass of its own repays only several tiles, each of which it saves a fifth of its time.
+    if (layout_.is_fp8() && input.group_count > 3) {
+      Ints* const memory = workspace_.take<Ints>(lines() * Fp8Codes::kParts * kTileVectors);
+      decoded_ = decode_fp8_panels(layout_, panels_, count_, memory);
+    }
   }
 
   QCOMPILE_INLINE void multiply_group(Index index) {
@@ -94,7 +99,7 @@ class GroupedBlock {
     const char* ahead = ahead_ + index * ahead_step_ * lines();
     multiply_grouped(group.rows, count_,
                      {layout_, input_.codes + group.first_row * input_.stride, input_.stride,
-                      panels_, scales_, index == 0, totals_, ahead, ahead_step_},
+                      panels_, decoded_, scales_, index == 0, totals_, ahead, ahead_step_},
                      EachTileShape{});
   }
 
@@ -116,6 +121,7 @@ class GroupedBlock {
   const Index ahead_step_;
   const TileRow bias_;
   GroupScale* const scales_;
+  const Ints* decoded_ = nullptr;
   Floats totals_[kTileRows][kTileVectors];
 };
 

@@ -4,6 +4,8 @@
 // A row of the input is its codes followed by one Span for each run of channels that shares a step.
 #pragma once
 
+#include <type_traits>
+
 #include "quantize.h"
 #include "tile.h"
 
@@ -52,6 +54,9 @@ struct Fp8Codes : HalfDot {
 #endif
   }
 };
+
+// FP8 that `decode_fp8_panels` has decoded ahead, for many tiles of tokens.
+struct DecodedFp8Codes : Fp8Codes {};
 
 template <class Body>
 QCOMPILE_INLINE auto with_grouped_codes(Codes codes, Body body) {
@@ -133,12 +138,26 @@ struct GroupScale {
   }
 };
 
+// Writes the vectors in the order that a tile reads them.
+inline Ints* decode_fp8_panels(const GroupedLayout& layout, const char* panels, Index count,
+                               Ints* const to) {
+  Ints* next = to;
+  for (const char* line = panels; line != panels + layout.codes_size; line += kLine) {
+    for (int part = 0; part < Fp8Codes::kParts; ++part) {
+      for (int v = 0; v < count * kPanelVectors; ++v)
+        *next++ = Fp8Codes::decode(read_line(line, layout.panel_size, v), part, 1);
+    }
+  }
+  return to;
+}
+
 struct GroupedTile {
   const GroupedLayout& layout;
   const char* left;
   Index left_stride;
   const char* panels;
-  GroupScale* scales;  // [group][kTileVectors]
+  const Ints* decoded;  // Null unless the panels are decoded already.
+  GroupScale* scales;   // [group][kTileVectors]
   // The first tile fills `scales` as it goes, while memory is kept busy.
   bool is_first;
   Floats (*totals)[kTileVectors];
@@ -160,6 +179,7 @@ void multiply_grouped_tile(const GroupedTile& tile) {
 
   const char *left = tile.left, *span = left + layout.left_size, *ahead = tile.ahead;
   const char *line = tile.panels, *group_end = line + group_size;
+  const Ints* decoded = tile.decoded;
   const char* const last = line + layout.codes_size;
   for (Index group = 0; line != last; span += sizeof(Span)) {
     GroupScale* const scales = tile.scales + group * kTileVectors;
@@ -176,8 +196,11 @@ void multiply_grouped_tile(const GroupedTile& tile) {
       for (int part = 0; part < Code::kParts; ++part, left += 4) {
         Ints right[kVectors];
 #pragma GCC unroll 8
-        for (int v = 0; v < kVectors; ++v)
-          right[v] = Code::decode(read_line(line, panel_stride, v), part, kRows);
+        for (int v = 0; v < kVectors; ++v) {
+          right[v] = std::is_same_v<Code, DecodedFp8Codes>
+                         ? *decoded++
+                         : Code::decode(read_line(line, panel_stride, v), part, kRows);
+        }
         add_products<Code>(sums, left, left_stride, right);
         // Reading the line again costs less than the registers that would hold it.
         asm("" : "+r"(line));
@@ -207,12 +230,14 @@ void multiply_grouped_tile(const GroupedTile& tile) {
 template <int... kShape>
 void multiply_grouped(Index rows, Index panels, const GroupedTile& tile,
                       std::integer_sequence<int, kShape...>) {
-  with_grouped_codes(tile.layout.format.codes, [&](auto code) {
+  const auto multiply = [&](auto code) {
     static constexpr void (*kKernels[])(const GroupedTile&) = {
         multiply_grouped_tile<decltype(code), kShape / kTilePanels + 1,
                               kShape % kTilePanels + 1>...};
     kKernels[(rows - 1) * kTilePanels + panels - 1](tile);
-  });
+  };
+  tile.decoded ? multiply(DecodedFp8Codes{})
+               : with_grouped_codes(tile.layout.format.codes, multiply);
 }
 
 }  // namespace
