@@ -23,7 +23,7 @@ target_compile_options(settings INTERFACE -ffp-contract=off -fno-math-errno -Wal
   $<$<CXX_COMPILER_ID:GNU>:-fno-tree-loop-distribute-patterns -fno-tree-slp-vectorize>)
 
 if(QCOMPILE_SANITIZE)
-  # Checks as calls compile several times faster than inlined ones, in code that is this unrolled.
+  # Checks as calls keep this unrolled code small enough to compile in CI.
   target_compile_options(settings INTERFACE -fsanitize=address,undefined -fno-sanitize-recover=all
     -Og --param=asan-instrumentation-with-call-threshold=0)
   target_link_options(settings INTERFACE -fsanitize=address,undefined)

@@ -1,7 +1,6 @@
 """Two questions of training: does `quantize_training` help, and what survives merging a LoRA?"""
 
 import copy
-from pydoc_data.topics import topics
 
 import torch
 import transformers
@@ -12,7 +11,7 @@ from qcompile.cli import samples
 from qcompile.formats import rounding
 from qcompile.formats.format import INT8
 
-TEXT = torch.tensor(list(" ".join(" ".join(topics.values()).split()).encode()))
+TEXT = torch.tensor(list(samples.prose().encode()))
 WINDOWS = TEXT[: len(TEXT) // 64 * 64].view(-1, 64)
 SEEN, HELD_OUT = WINDOWS[: -len(WINDOWS) // 10], WINDOWS[-len(WINDOWS) // 10 :]
 

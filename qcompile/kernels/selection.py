@@ -63,7 +63,7 @@ def select(site: Site, config: Config, device: Device, kernels: Sequence[Kernel]
             return Route(kernel.bind(site), rejected)
         rejected[kernel.name] = reason
 
-    # Attention or experts as written are a sound choice, unless the user named a kernel for that.
+    # Experts as written are a sound choice. So is attention, unless a name means only its kernels.
     named = any(
         {k.kind for k in kernels if _rank(k.name, [glob]) is not None} == {role}
         for glob in config.kernels

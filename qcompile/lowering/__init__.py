@@ -1,11 +1,10 @@
 """Turns a fused graph into a pure function of the model's inputs and the packed constants."""
 
-import operator
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch.nn.functional as F
-from torch.fx import Graph, GraphModule, Node
+from torch.fx import Graph, GraphModule, Node, map_arg
 
 from ..kernels.interface import Kernel
 from ..passes.editing import erase_unused
@@ -60,21 +59,10 @@ def _let_kernels_append(graph: Graph, kernels: Mapping[Node, Kernel]) -> None:
 
 def _take_plain_arguments(node: Node, function: Callable[..., Any]) -> None:
     """Generated code cannot spell a canonical node's settings, so a closure holds them."""
-    sources = node.all_input_nodes
-    fill = _filler(node.args, sources)
+    template, sources = node.args, node.all_input_nodes
 
     def run(*values: Any) -> Any:
-        return function(*fill(values))
+        return function(*map_arg(template, dict(zip(sources, values, strict=True)).__getitem__))
 
     run.__name__ = function.__name__
     node.target, node.args = run, tuple(sources)
-
-
-def _filler(template: Any, sources: list[Node]) -> Callable[[Sequence[Any]], Any]:
-    """Puts the sources' values in their places, several times faster than `map_arg`."""
-    if isinstance(template, Node):
-        return operator.itemgetter(sources.index(template))
-    if not isinstance(template, tuple | list):
-        return lambda _: template
-    parts, make = [_filler(part, sources) for part in template], getattr(template, "_make", tuple)
-    return lambda values: make([part(values) for part in parts])

@@ -28,8 +28,11 @@ _winners: dict[Hashable, int] = {}
 
 def faster(size: Hashable, *ways: Callable[[], None]) -> Callable[[], None]:
     """Times the ways once for each size. Nothing can be timed while a CUDA graph is captured."""
-    can_time = torch.cuda.is_available() and not torch.cuda.is_current_stream_capturing()
-    if size not in _winners and can_time:
+    if (
+        size not in _winners
+        and torch.cuda.is_available()
+        and not torch.cuda.is_current_stream_capturing()
+    ):
         times = [triton.testing.do_bench(way, warmup=2, rep=10) for way in ways]
         _winners[size] = times.index(min(times))
     return ways[_winners.get(size, 0)]
