@@ -7,7 +7,7 @@ CXX_FILES := $(shell find csrc benchmarks tests -name '*.h' -o -name '*.c' -o -n
 PYTEST := pytest -q -n auto --maxprocesses 4
 NATIVE_TESTS := $(patsubst %,tests/test_%.py,cache fused_operators kernels)
 CORE_TESTS := $(patsubst %,tests/test_%.py,\
-  attention cache generation gradients in_place kernels linear torch_internals weights)
+  attention cache generation gradients in_place kernels linear weights) tests/torch_internals
 
 .PHONY: demo test test-slow test-sanitizers test-devices test-install lint bench
 

@@ -13,7 +13,7 @@ from torch.overrides import TorchFunctionMode
 
 import qcompile
 from qcompile.cli import samples
-from qcompile.report import table
+from qcompile.messages import table
 
 MODELS = [
     "google-bert/bert-base-uncased",

@@ -16,7 +16,7 @@ from speed import BERT, SMOL
 import qcompile
 from qcompile.cli import samples
 from qcompile.cli.timing import alternate, seconds_of
-from qcompile.constants.store import model_tensors
+from qcompile.weights.store import model_tensors
 
 
 def compare(calls, scale=None):

@@ -7,9 +7,9 @@ import roofs
 import torch
 from torch import nn
 
-from qcompile import roofline
 from qcompile.cli.timing import time_round
-from qcompile.report import table
+from qcompile.kernels import roofline
+from qcompile.messages import table
 
 # Tokens, the sizes that the input passes through, and how many times with other weights.
 CASES = {

@@ -9,9 +9,9 @@ from pathlib import Path
 
 import torch
 
-from qcompile import roofline
+from qcompile.kernels import roofline
 from qcompile.kernels.cpu.memory import allocate
-from qcompile.layers import float_matrix
+from qcompile.weights.layers import float_matrix
 
 
 @functools.cache

@@ -21,7 +21,7 @@ import roofs
 import torch
 
 from qcompile.cli.timing import time_round
-from qcompile.report import table
+from qcompile.messages import table
 
 
 class Workload(NamedTuple):

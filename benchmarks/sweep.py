@@ -21,7 +21,7 @@ import transformers
 from speed import median_ratio
 
 from qcompile.cli.timing import time_round
-from qcompile.report import table
+from qcompile.messages import table
 
 PEERS = "eager", "torchao"
 COMMAND = "minilm command line 4x64"

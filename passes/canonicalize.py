@@ -2,17 +2,17 @@
 
 from torch.fx import Graph
 
-from . import norms, rotaries
-from .activations import find_activations
-from .attention import find_attention
 from .decompose import decompose
 from .densify import densify
 from .duplicates import merge_duplicates
-from .effects import Effects
-from .experts import find_experts
-from .linears import find_linears
+from .finders import norms, rotaries
+from .finders.activations import find_activations
+from .finders.attention import find_attention
+from .finders.experts import find_experts
+from .finders.linears import find_linears
+from .graph.effects import Effects
+from .graph.patterns import apply_rules
 from .merged_heads import split_merged_heads
-from .patterns import apply_rules
 from .shards import localize_linears
 from .simplify import simplify
 

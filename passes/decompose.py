@@ -13,9 +13,9 @@ import torch.nn.functional as F
 from torch.fx import Graph, Node, Proxy, map_arg
 from torch.fx.proxy import GraphAppendingTracer
 
-from .editing import erase, erase_unused, evaluate
-from .spellings import spelling
-from .values import dtype, is_contiguous, is_tensor, number, shape
+from .graph.editing import erase, erase_unused, evaluate
+from .graph.spellings import spelling
+from .graph.values import dtype, is_contiguous, is_tensor, number, shape
 
 Traced = Any
 

@@ -5,11 +5,11 @@ A convolution before the first block leaves channels outermost, and each additio
 
 from torch.fx import Graph, Node
 
-from . import nodes
-from .editing import emit, evaluate
-from .effects import Effects
-from .spellings import call, is_in_place
-from .values import all_equal, is_contiguous, is_float, shape
+from .graph import nodes
+from .graph.editing import emit, evaluate
+from .graph.effects import Effects
+from .graph.spellings import call, is_in_place
+from .graph.values import all_equal, is_contiguous, is_float, shape
 
 
 def densify(graph: Graph, effects: Effects) -> None:

@@ -2,10 +2,10 @@
 
 from torch.fx import Graph, Node
 
-from .editing import erase, is_pure
-from .effects import Effects, written
-from .spellings import is_in_place
-from .values import is_tensor, storage
+from .graph.editing import erase, is_pure
+from .graph.effects import Effects, written
+from .graph.spellings import is_in_place
+from .graph.values import is_tensor, storage
 
 
 def merge_duplicates(graph: Graph, effects: Effects) -> None:

@@ -6,12 +6,12 @@ from typing import Any, NamedTuple, TypeVar
 
 from torch.fx import Graph, Node
 
-from . import nodes
-from .editing import emit, erase_unused, sole_user
-from .effects import Effects
-from .linears import product_of
-from .spellings import call, uncast
-from .values import all_equal, dtype, example, is_contiguous, is_float, shape
+from .finders.linears import product_of
+from .graph import nodes
+from .graph.editing import emit, erase_unused, sole_user
+from .graph.effects import Effects
+from .graph.spellings import call, uncast
+from .graph.values import all_equal, dtype, example, is_contiguous, is_float, shape
 
 Team = TypeVar("Team")
 

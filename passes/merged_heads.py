@@ -5,10 +5,10 @@ import operator
 import torch
 from torch.fx import Graph, Node
 
-from .editing import emit, replace, sole_user
-from .effects import Effects
-from .spellings import call, uncast
-from .values import all_equal, example, is_contiguous, is_float, shape
+from .graph.editing import emit, replace, sole_user
+from .graph.effects import Effects
+from .graph.spellings import call, uncast
+from .graph.values import all_equal, example, is_contiguous, is_float, shape
 
 
 def split_merged_heads(graph: Graph, effects: Effects) -> None:

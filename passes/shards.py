@@ -12,9 +12,9 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.fx import Graph, Node
 
-from .editing import emit, erase, substitute
-from .spellings import spelling
-from .values import example
+from .graph.editing import emit, erase, substitute
+from .graph.spellings import spelling
+from .graph.values import example
 
 
 def is_sharded(value: object) -> bool:

@@ -3,10 +3,10 @@
 import torch
 from torch.fx import Graph, Node
 
-from .editing import emit, erase, erase_unused, replace
-from .sizes import Sizes
-from .spellings import VIEWS, call, spelling, viewed
-from .values import (
+from .graph.editing import emit, erase, erase_unused, replace
+from .graph.sizes import Sizes
+from .graph.spellings import VIEWS, call, spelling, viewed
+from .graph.values import (
     all_equal,
     dtype,
     equal,

@@ -3,45 +3,47 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from . import operators as operators
 from . import outputs as outputs
+from .export import operators as operators
 
 if TYPE_CHECKING:
-    from .auditing import audit as audit
-    from .calibrating import calibrate as calibrate
     from .checkpoints.loading import load as load
     from .checkpoints.saving import save as save
     from .config import Config as Config
-    from .constants.store import refresh as refresh
-    from .explaining import explain as explain
-    from .exporting import export as export
-    from .in_place import compile as compile
-    from .in_place import uncompile as uncompile
+    from .export.exporting import export as export
+    from .frontend.auditing import audit as audit
+    from .frontend.calibrating import calibrate as calibrate
+    from .frontend.in_place import compile as compile
+    from .frontend.in_place import uncompile as uncompile
     from .kernels.interface import Kernel as Kernel
     from .kernels.registry import register_kernel as register_kernel
-    from .report import Report as Report
-    from .roofline import token_budget as token_budget
+    from .kernels.roofline import token_budget as token_budget
+    from .reports.explaining import explain as explain
+    from .reports.report import Report as Report
     from .serving.cache import KVCache as KVCache
+    from .weights.store import refresh as refresh
 
 # Loaded on first use: Dynamo, sympy and transformers take seconds to import.
 _MODULES = {
     "Config": "config",
     "KVCache": "serving.cache",
     "Kernel": "kernels.interface",
-    "Report": "report",
-    "audit": "auditing",
-    "calibrate": "calibrating",
-    "compile": "in_place",
-    "explain": "explaining",
-    "export": "exporting",
+    "Report": "reports.report",
+    "audit": "frontend.auditing",
+    "calibrate": "frontend.calibrating",
+    "compile": "frontend.in_place",
+    "explain": "reports.explaining",
+    "export": "export.exporting",
     "load": "checkpoints.loading",
-    "refresh": "constants.store",
+    "refresh": "weights.store",
     "register_kernel": "kernels.registry",
     "save": "checkpoints.saving",
-    "token_budget": "roofline",
-    "uncompile": "in_place",
+    "token_budget": "kernels.roofline",
+    "uncompile": "frontend.in_place",
 }
 __all__ = list(_MODULES)
+# The import above bound this name to the folder, and the public name is the function.
+del globals()["export"]
 
 
 def __getattr__(name: str) -> Any:

@@ -10,18 +10,25 @@ from typing import Any
 from torch import Tensor, nn
 from torch.fx import GraphModule
 
-from .binder import Binder
-from .capture import Captured, as_written, capture, needs_gradients, plain, why_not_rewritable
+from .compiler.capture import (
+    Captured,
+    as_written,
+    capture,
+    needs_gradients,
+    plain,
+    why_not_rewritable,
+)
+from .compiler.planning import Planner
 from .config import Config
 from .passes.canonicalize import canonicalize, canonicalize_linears
-from .planning import Planner
-from .records import Record
-from .torch_internals import (
+from .torch_internals.dynamo import (
     let_dynamo_trace_encoder_layers,
-    open_sizes_allowed,
     reset_with_dynamo,
     running_module,
 )
+from .torch_internals.graphs import open_sizes_allowed
+from .weights.binding import Binder
+from .weights.records import Record
 
 FindModel = Callable[[], nn.Module | None]
 """Gives the module that names are relative to, if there is one."""

@@ -4,7 +4,8 @@ import pytest
 import torch
 from support import ISAS
 
-from qcompile.operators import fused, library
+from qcompile.export.operators import fused
+from qcompile.kernels.registry import kernel_for
 
 # Parallel workers that each took every core would only wait for each other.
 if "PYTEST_XDIST_WORKER" in os.environ:
@@ -25,7 +26,7 @@ def clean_slate(monkeypatch):
 
 def forget_kernels():
     fused._plans.clear()
-    library.kernel_for.cache_clear()
+    kernel_for.cache_clear()
 
 
 @pytest.fixture(params=ISAS)

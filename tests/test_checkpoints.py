@@ -12,7 +12,7 @@ from support import error, tiny
 
 import qcompile
 from qcompile.cli import main
-from qcompile.layers import QuantizedEmbedding, QuantizedLinear
+from qcompile.weights.layers import QuantizedEmbedding, QuantizedLinear
 
 IDS = torch.arange(3, 27).view(2, 12)
 SAVED = Path(__file__).with_name("saved")

@@ -10,8 +10,8 @@ import torch
 from support import INT8_ERROR, as_written, error, mlp, run_python
 
 import qcompile
-from qcompile.constants import disk
-from qcompile.constants.store import Folded
+from qcompile.weights import disk
+from qcompile.weights.store import Folded
 
 
 def run_copy(model, folder, **options):

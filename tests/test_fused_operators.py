@@ -6,15 +6,15 @@ import random
 
 import pytest
 import torch
-from qcompile.passes import nodes
-from qcompile.passes.sites import Branch, Heads, Norm, Product, Scores, Stored
 from support import error
 from test_cache import filled_cache
 from test_kernels import FORMATS
 
+from qcompile.export.operators.fused import encode
 from qcompile.formats import packing, rounding
 from qcompile.kernels.interface import FLOATS
-from qcompile.operators.fused import encode
+from qcompile.passes.graph import nodes
+from qcompile.passes.graph.sites import Branch, Heads, Norm, Product, Scores, Stored
 
 ops = torch.ops.qcompile
 

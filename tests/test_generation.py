@@ -9,9 +9,9 @@ import transformers
 from support import FLOAT, error, rewritten, tiny
 
 import qcompile
-from qcompile import tracing
+from qcompile.frontend import tracing
+from qcompile.frontend.generating import GeneratingForward
 from qcompile.serving.chunking import chunk_size, multimodal_items
-from qcompile.serving.generation import GeneratingForward
 
 SETTINGS = {"initializer_range": 0.2, "pad_token_id": 0, "eos_token_id": None}
 

@@ -13,7 +13,7 @@ from support import INT8_ERROR, Apply, as_written, error, mlp, rewritten, run_py
 from torch import nn
 
 import qcompile
-from qcompile import tracing
+from qcompile.frontend import tracing
 
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 
@@ -154,7 +154,7 @@ def test_sixteen_cold_threads_compile_one_graph():
 
 
 def test_a_warm_call_takes_no_lock():
-    from qcompile.constants.watch import LOCK
+    from qcompile.weights.watch import LOCK
 
     model, x = qcompile.compile(mlp()), torch.randn(5, 64)
     expected = model(x)

@@ -6,7 +6,6 @@ import threading
 
 import pytest
 import torch
-from qcompile.passes.sites import LinearSite
 from support import ISAS, error
 
 from qcompile.config import Config
@@ -14,6 +13,7 @@ from qcompile.formats import packing, product, rounding
 from qcompile.formats.format import FP8, INT8, Layout, parse_format
 from qcompile.kernels.registry import all_kernels, describe
 from qcompile.kernels.selection import select
+from qcompile.passes.graph.sites import LinearSite
 
 FORMATS = [
     INT8,

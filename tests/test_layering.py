@@ -8,9 +8,9 @@ from pathlib import Path
 LAYERS = [
     {"formats", "passes"},
     {"kernels"},
-    {"constants", "operators", "lowering"},
+    {"compiler", "weights"},
     {"backend"},
-    {"serving", "checkpoints"},
+    {"frontend", "serving", "export", "checkpoints"},
     {"cli"},
 ]
 """Lowest first. The package's other modules need only be free of cycles."""
@@ -62,4 +62,4 @@ def test_the_passes_know_only_themselves_and_few_modules_know_transformers():
         if part(module) == "kernels":
             assert all(".sites" in name for name in names if part(name) == "passes"), module
         if any(name.startswith("transformers") for name in names):
-            assert part(module) in ("serving", "checkpoints", "cli"), module
+            assert part(module) in ("serving", "checkpoints", "cli", "frontend"), module

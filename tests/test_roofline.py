@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import qcompile
-from qcompile import roofline
+from qcompile.kernels import roofline
 
 
 @pytest.mark.parametrize(

@@ -6,7 +6,6 @@ from pathlib import Path
 
 import pytest
 import torch
-from qcompile.passes.sites import LinearSite
 from support import INT8_ERROR, compiled, error, mlp, rewritten, run_python, tiny
 from transformers import LlamaForCausalLM
 
@@ -16,7 +15,8 @@ from qcompile.kernels import registry
 from qcompile.kernels.interface import FLOATS, Device
 from qcompile.kernels.quantized import SCHEMES
 from qcompile.kernels.selection import select
-from qcompile.report import table
+from qcompile.messages import table
+from qcompile.passes.graph.sites import LinearSite
 
 
 @pytest.fixture(autouse=True)

@@ -11,8 +11,8 @@ from torch import nn
 from transformers import BertModel, LlamaForCausalLM
 
 import qcompile
-from qcompile.constants.store import Folded
-from qcompile.constants.watch import Watch
+from qcompile.weights.store import Folded
+from qcompile.weights.watch import Watch
 
 INTERFACES = {"torch.compile": compiled, "qcompile.compile": qcompile.compile}
 

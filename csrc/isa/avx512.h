@@ -4,7 +4,7 @@
 #include <immintrin.h>
 
 #define QCOMPILE_LANES 16
-#include "vectors.h"
+#include "simd/vectors.h"
 
 namespace qcompile {
 namespace {

@@ -4,7 +4,7 @@
 #include <arm_neon.h>
 
 #define QCOMPILE_LANES 4
-#include "vectors.h"
+#include "simd/vectors.h"
 
 namespace qcompile {
 namespace {

@@ -2,7 +2,7 @@
 #pragma once
 
 #define QCOMPILE_LANES 4
-#include "vectors.h"
+#include "simd/vectors.h"
 
 namespace qcompile {
 namespace {

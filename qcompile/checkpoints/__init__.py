@@ -1,5 +1,5 @@
 """Reads and writes quantized checkpoints."""
 
-from ..optional import require
+from ..messages import require
 
 require("transformers", "reading or writing a checkpoint")

@@ -14,11 +14,11 @@ from transformers.core_model_loading import WeightConverter, WeightRenaming, ren
 from ..config import Config
 from ..formats import packing, rounding
 from ..formats.format import Layout, Quantized
-from ..in_place import compile
+from ..frontend.in_place import compile
 from ..kernels.cpu.linear import allocate_packed
 from ..kernels.interface import FLOATS
-from ..layers import QuantizedEmbedding, QuantizedLinear, float_matrix
-from ..module_formats import chosen_layouts, round_and_pack
+from ..weights.layers import QuantizedEmbedding, QuantizedLinear, float_matrix
+from ..weights.module_formats import chosen_layouts, round_and_pack
 from . import own
 from .description import Description, describe
 from .files import Tensors, find_folder

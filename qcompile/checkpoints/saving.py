@@ -12,14 +12,14 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from ..config import Config
-from ..constants.calibrated import Calibration
 from ..formats import packing
 from ..formats.format import Quantized
-from ..in_place import config_of
-from ..layers import QuantizedLinear, float_matrix
-from ..module_formats import chosen_layouts, round_and_pack
+from ..frontend.in_place import config_of
 from ..parsing import one_of
-from ..torch_internals import unwrap
+from ..torch_internals.dynamo import unwrap
+from ..weights.calibrated import Calibration
+from ..weights.layers import QuantizedLinear, float_matrix
+from ..weights.module_formats import chosen_layouts, round_and_pack
 from . import compressed_tensors, own
 from .files import OWN_WEIGHTS, read_json
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from ..explaining import explain
+from ..reports.explaining import explain
 from . import samples
 from .timing import alternate
 

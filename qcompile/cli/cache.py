@@ -5,8 +5,8 @@ import shutil
 from typing import Any
 
 from ..config import DEVICE_TYPES, Config
-from ..constants import disk
-from ..report import format_bytes
+from ..messages import format_bytes
+from ..weights import disk
 
 
 def run(arguments: argparse.Namespace) -> tuple[Any, str]:

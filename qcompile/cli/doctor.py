@@ -10,7 +10,7 @@ import torch
 from ..config import VARIABLES, Config
 from ..kernels.libraries import LIBRARIES, version_of
 from ..kernels.registry import all_kernels, describe
-from ..report import table
+from ..messages import table
 
 
 def run(arguments: argparse.Namespace) -> tuple[Any, str]:

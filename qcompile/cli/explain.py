@@ -5,8 +5,8 @@ from typing import Any
 
 import torch
 
-from ..auditing import audit
-from ..explaining import explain
+from ..frontend.auditing import audit
+from ..reports.explaining import explain
 from . import samples
 
 

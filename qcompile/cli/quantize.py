@@ -4,12 +4,12 @@ import argparse
 import shutil
 from typing import Any
 
-from ..calibrating import calibrate
 from ..checkpoints.files import find_folder
 from ..checkpoints.loading import load
 from ..checkpoints.saving import save
-from ..in_place import compile
-from ..report import format_bytes
+from ..frontend.calibrating import calibrate
+from ..frontend.in_place import compile
+from ..messages import format_bytes
 from . import samples
 
 _CALIBRATION_BATCHES = 32

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from ..config import Config
-from ..optional import require
+from ..messages import require
 
 require("transformers", "loading a model by name")
 import transformers  # noqa: E402

@@ -37,7 +37,7 @@ def _locate(pages: Tensor, table: Tensor, positions: Tensor) -> tuple[Tensor, Te
 
 
 def check_table(pages: Tensor, table: Tensor, lengths: Tensor, fewest: int) -> None:
-    """What csrc/pages.h checks, for the paths that do not go through it."""
+    """What csrc/attention/pages.h checks, for the paths that do not go through it."""
     page_size, width = pages.shape[4], table.shape[1]
     if ((lengths < fewest) | (lengths > width * page_size)).any():
         raise IndexError(f"lengths must be from {fewest} to {width * page_size}, got {lengths}")

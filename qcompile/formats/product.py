@@ -1,5 +1,8 @@
 """The product with a quantized weight, in plain PyTorch: what every kernel must match."""
 
+from collections.abc import Callable, Sequence
+from typing import Any
+
 import torch.nn.functional as F
 from torch import Tensor
 
@@ -45,3 +48,15 @@ def linear(x: Tensor, weight: Quantized, bias: Tensor | None, activation_scheme:
     """In float32."""
     y = F.linear(rounded_input(x, weight, activation_scheme), code_values(weight))
     return y if bias is None else y + bias
+
+
+def linear_gradients(
+    gradient: Tensor, x: Any, weight: Callable[[], Tensor], wanted: Sequence[bool]
+) -> tuple[Tensor | None, Tensor | None, Tensor | None]:
+    """Those of the input, the weight and the bias, straight through any rounding."""
+    rows = gradient.reshape(-1, gradient.shape[-1])
+    return (
+        gradient @ weight().to(gradient.dtype) if wanted[0] else None,
+        rows.T @ x.reshape(-1, x.shape[-1]).to(gradient.dtype) if wanted[1] else None,
+        rows.sum(0) if wanted[2] else None,
+    )

@@ -8,7 +8,7 @@ from torch.torch_version import TorchVersion
 
 from ..formats import int8, packing, product
 from ..formats.format import Quantized
-from ..passes.sites import LinearSite
+from ..passes.graph.sites import LinearSite
 from .interface import Device, Kernel, Refusal, refuse_dtype
 from .quantized import SCHEMES, PackedKernel, QuantizedKernel
 

@@ -9,8 +9,8 @@ from typing import Any, NewType
 import torch
 from torch import Tensor
 
-from ..passes.sites import FLOATS as FLOATS
-from ..passes.sites import AttentionSite, Heads, LinearSite, Pages, Scores, Site
+from ..passes.graph.sites import FLOATS as FLOATS
+from ..passes.graph.sites import AttentionSite, Heads, LinearSite, Pages, Scores, Site
 
 Refusal = NewType("Refusal", str)
 """Why a kernel cannot be used, with the values that decide it."""

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ..formats import int8, packing, pages, product
 from ..formats.format import Quantized
-from ..passes.sites import AttentionSite, Heads, LinearSite, Pages, Scores
+from ..passes.graph.sites import AttentionSite, Heads, LinearSite, Pages, Scores
 from .interface import Device, Kernel, Refusal, refuse_dtype
 from .libraries import load_operator, refuse_extension
 from .quantized import WeightOnlyKernel

@@ -8,7 +8,7 @@ from torch import Tensor
 from ..formats import int8, packing
 from ..formats.format import Layout, Quantized, parse_format
 from ..formats.rounding import quantize
-from ..passes.sites import LinearSite
+from ..passes.graph.sites import LinearSite
 from .interface import Kernel, Refusal, digest, refuse_to_quantize
 
 SCHEMES = {"dynamic": "a8", "none": "a16"}

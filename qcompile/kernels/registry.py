@@ -1,14 +1,19 @@
 """Each device's kernels, in order of preference."""
 
+import functools
 import sys
 from dataclasses import replace
 from typing import Any
 
 import torch
 
+from ..config import Config
+from ..passes.graph.sites import Site
 from . import aten, cpu, ipex, libraries, onednn, triton, xla
 from .cpu.native import describe_cpu
 from .interface import Device, Kernel
+from .quantized import PackedKernel
+from .selection import select
 
 _KERNELS: list[Kernel] = [
     kernel for provider in (cpu, aten, onednn, ipex, triton, xla) for kernel in provider.KERNELS
@@ -57,3 +62,13 @@ def describe(device: torch.device, isa_cap: str | None) -> Device:
     if device.type == "xla" and "torch_xla.core.xla_model" in sys.modules:
         found = replace(found, name=sys.modules["torch_xla.core.xla_model"].xla_device_kind())
     return replace(found, libraries=libraries.installed())
+
+
+@functools.lru_cache(1024)
+def kernel_for(site: Site, device: torch.device, **options: str) -> Kernel | None:
+    """The best kernel that needs no constant of its own. The `kernels` options have no say."""
+    config = Config(**options, kernels=(), disabled_kernels=()).for_device(device.type)
+    kernels = [k for k in all_kernels() if k.kind == "attention" or isinstance(k, PackedKernel)]
+    if (kernel := select(site, config, describe(device, config.isa), kernels).kernel) is not None:
+        kernel.load()
+    return kernel

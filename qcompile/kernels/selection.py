@@ -7,7 +7,7 @@ from fnmatch import fnmatchcase
 from ..config import Config
 from ..formats.format import choose_format, parse_format
 from ..parsing import nearest
-from ..passes.sites import LinearSite, Site
+from ..passes.graph.sites import LinearSite, Site
 from .interface import Device, Kernel, MissingLibrary, Refusal
 
 ALL = "all"

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ..formats import pages, rotation
 from ..formats.format import Quantized
-from ..passes.sites import AttentionSite, Heads, Pages, Scores
+from ..passes.graph.sites import AttentionSite, Heads, Pages, Scores
 from .interface import Device, Kernel, Refusal, refuse_dtype, refuse_float_cache
 from .libraries import load_operator, refuse_extension, refuse_library
 from .quantized import SCHEMES, QuantizedKernel

@@ -1,1 +1,1 @@
-"""Generation and serving: the paged cache, the glue to transformers, and export."""
+"""Generation and serving: the paged cache, and the glue to transformers."""

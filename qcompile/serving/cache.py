@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ..config import DEVICE_TYPES, Config
 from ..formats.pages import DTYPES
-from ..report import format_bytes
+from ..messages import format_bytes
 from .step import Pool, Step
 
 from transformers import Cache, DynamicCache  # isort: skip

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ..config import Config
-from ..roofline import token_budget
+from ..kernels.roofline import token_budget
 
 
 def step_budget(config: Config, device: torch.device) -> int:

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ..optional import require
+from ..messages import require
 
 require("transformers", "qcompile.KVCache")
 from transformers import Cache  # noqa: E402

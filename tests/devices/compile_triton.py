@@ -4,13 +4,13 @@ import sys
 
 import torch
 import triton
-from qcompile.passes.sites import Heads, LinearSite, Pages, Scores
 from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import mangle_type
 
 from qcompile.formats import rounding
 from qcompile.formats.format import FP8, INT8, parse_format
 from qcompile.kernels.triton import KERNELS, launching
+from qcompile.passes.graph.sites import Heads, LinearSite, Pages, Scores
 
 LEVEL = int(sys.argv[1])
 SHARED_BYTES = {70: 96 << 10, 80: 99 << 10, 89: 99 << 10, 90: 227 << 10}

@@ -1,10 +1,10 @@
 """Each provider's kernels, bound to a weight, on whatever stands in for its device here."""
 
 import torch
-from qcompile.passes.sites import LinearSite
 
 from qcompile.formats import packing
 from qcompile.kernels.registry import all_kernels
+from qcompile.passes.graph.sites import LinearSite
 
 KERNELS = {kernel.name: kernel for kernel in all_kernels()}
 

@@ -10,7 +10,7 @@
 #include <iostream>
 #include <iterator>
 
-#include "targets.h"
+#include "runtime/targets.h"
 
 using namespace qcompile;
 

@@ -1,13 +1,13 @@
 import pytest
 import torch
 from providers import KERNELS
-from qcompile.passes import nodes
-from qcompile.passes.sites import Heads, Pages, Scores
 from support import FLOAT, compiled, error, mlp, rewritten, tiny
 from transformers import LlamaForCausalLM
 
 import qcompile
 from qcompile.kernels import libraries
+from qcompile.passes.graph import nodes
+from qcompile.passes.graph.sites import Heads, Pages, Scores
 
 
 @pytest.mark.parametrize(

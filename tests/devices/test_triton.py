@@ -3,17 +3,17 @@ from pathlib import Path
 import pytest
 import torch
 from providers import KERNELS, device_for, multiply
-from qcompile.passes import nodes
-from qcompile.passes.sites import Heads, Pages, Scores
 from support import INT8_ERROR, error, mlp, rewritten, run_process, tiny
 from transformers import LlamaForCausalLM
 
 import qcompile
+from qcompile.compiler import handing_over
 from qcompile.formats import pages, rounding
 from qcompile.formats.format import INT8
 from qcompile.kernels import registry
 from qcompile.kernels.triton import TritonKernel
-from qcompile.lowering import handing_over
+from qcompile.passes.graph import nodes
+from qcompile.passes.graph.sites import Heads, Pages, Scores
 
 DEVICE = device_for(KERNELS["triton_w8a8"])
 

@@ -14,7 +14,7 @@ from support import error, tiny
 from torch import nn
 
 import qcompile
-from qcompile.layers import QuantizedLinear
+from qcompile.weights.layers import QuantizedLinear
 
 OWNERS = Path(__file__).parents[2] / "build" / "owners"
 IDS = torch.arange(3, 27).view(2, 12)

@@ -5,7 +5,7 @@ import copy
 import torch
 from torch import Tensor
 
-from ...passes.sites import AttentionSite, Heads, Pages, Scores
+from ...passes.graph.sites import AttentionSite, Heads, Pages, Scores
 from ..interface import Refusal, refuse_dtype
 from . import single
 from .native import NativeKernel

@@ -9,8 +9,8 @@ from torch import Tensor
 
 from ...formats import packing
 from ...formats.format import INT8, Layout
-from ...passes.sites import Branch, Product
-from ...torch_internals import address
+from ...passes.graph.sites import Branch, Product
+from ...torch_internals.tensors import address
 from ..quantized import PackedKernel
 from . import memory, single
 from .native import NativeKernel, element_type, module

@@ -12,7 +12,7 @@ from ..interface import Device, Kernel, Refusal
 
 @functools.cache
 def module() -> Any:
-    """csrc/module.cpp. Loaded after torch, so that both use torch's OpenMP threads."""
+    """csrc/runtime/module.cpp. Loaded after torch, so that both use torch's OpenMP threads."""
     return importlib.import_module("._native", __package__)
 
 

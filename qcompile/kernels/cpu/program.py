@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...torch_internals import address
+from ...torch_internals.tensors import address
 from .native import element_type, module
 
 _CPU = torch.device("cpu")

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ...passes.sites import Branch, Heads, Norm, Pages, Product, Scores
+from ...passes.graph.sites import Branch, Heads, Norm, Pages, Product, Scores
 from .native import NativeKernel, element_type
 from .program import Program
 from .steps import StepWriter

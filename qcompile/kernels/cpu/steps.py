@@ -1,4 +1,4 @@
-"""Writes the steps of csrc/steps.h."""
+"""Writes the steps of csrc/runtime/steps.h."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from ...formats.product import activation_span
-from ...passes.sites import Branch, Heads, Norm, Pages, Product, Scores, Value
+from ...passes.graph.sites import Branch, Heads, Norm, Pages, Product, Scores, Value
 from ..quantized import QuantizedKernel
 from .native import element_type, module
 from .program import Operands

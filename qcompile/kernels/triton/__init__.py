@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ...formats import packing
 from ...formats.format import Quantized
-from ...passes.sites import AttentionSite, Heads, LinearSite, Pages, Scores
+from ...passes.graph.sites import AttentionSite, Heads, LinearSite, Pages, Scores
 from ..interface import Device, Kernel, Refusal, refuse_dtype, refuse_float_cache
 from ..libraries import refuse_library
 from ..quantized import QuantizedKernel, WeightOnlyKernel

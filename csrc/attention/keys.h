@@ -1,0 +1,52 @@
+// Tensors as a source of attention's keys and values. pages.h has the other source.
+//
+// A source gives up to 16 tokens of one head, starting at a multiple of 16. `read_run` copies them
+// into 16 rows of floats, padded with zeros. If `has_runs`, `run` says where they lie.
+#pragma once
+
+#include "attention/heads.h"
+#include "attention/runs.h"
+
+namespace qcompile {
+namespace {
+
+enum Side { kKey, kValue };
+
+class DenseSource {
+ public:
+  DenseSource(const DenseKeys& keys, const Frame& frame)
+      : readers_{{keys.key, frame}, {keys.value, frame}} {}
+
+  Index heads() const { return readers_[kKey].count; }
+  Index size(Side side) const { return readers_[side].size; }
+  Type type(Side side) const { return readers_[side].rows().type; }
+  const std::int32_t* lengths() const { return nullptr; }
+  bool rotated() const { return false; }
+
+  bool has_runs() const {
+    return std::all_of(readers_, readers_ + 2, [](const HeadReader& reader) {
+      return !reader.turns() && is_whole_slabs(reader.size);
+    });
+  }
+
+  QCOMPILE_INLINE Run run(Side side, Index sequence, Index head, Range tokens) const {
+    const HeadRows& rows = readers_[side].rows();
+    return {rows.row(sequence, head, tokens.begin, 0).data, rows.type, rows.token_stride,
+            tokens.size(), nullptr};
+  }
+
+  void read_run(Side side, Index sequence, Index head, Range tokens, float* rows) const {
+    const HeadReader reader = readers_[side];
+    for (Index t = 0; t < tokens.size(); ++t)
+      reader(sequence, head, tokens.begin + t, rows + t * reader.padded);
+    std::fill(rows + tokens.size() * reader.padded, rows + kPanelWidth * reader.padded, 0.f);
+  }
+
+ private:
+  HeadReader readers_[2];
+};
+
+DenseSource source_of(const DenseKeys& keys, const Frame& frame) { return {keys, frame}; }
+
+}  // namespace
+}  // namespace qcompile

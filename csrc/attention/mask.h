@@ -1,0 +1,114 @@
+// Which keys a query sees, and what is added to their scores.
+#pragma once
+
+#include "runtime/frame.h"
+
+namespace qcompile {
+namespace {
+
+// A score lowered by this much has no weight beside one that was not.
+constexpr float kNegligible = -1e8f;
+// Older models mask with -10000, which is too little to skip a key but does mark padding.
+constexpr float kMasked = -1e3f;
+
+struct MaskRow {
+  Row bias;  // Null data for none, as is `keep`.
+  const char* keep;
+  float fill;
+  Index end;  // Keys from here on are in the future or do not exist.
+
+  QCOMPILE_INLINE Floats apply(Floats scores, Index key) const {
+    if (bias.data) scores += bias.at(key);
+    if (keep) scores = load<Int8>(keep + key, end - key) != 0.f ? scores : splat(fill);
+    if (key + kLanes > end) scores = lane_numbers() < int(end - key) ? scores : splat(-kInfinity);
+    return scores;
+  }
+
+  // Gives `body` an `apply` for whole vectors before `end`, with no branch for the usual masks.
+  template <class Body>
+  QCOMPILE_INLINE void specialize(Body body) const {
+    if (!bias.data && !keep) return body([](Floats scores, Index) { return scores; });
+    if (!bias.data)
+      return body([&](Floats scores, Index key) {
+        return load_bytes(keep + key) != 0 ? scores : splat(fill);
+      });
+    body([&](Floats scores, Index key) { return apply(scores, key); });
+  }
+
+  QCOMPILE_INLINE Ints above(float floor, Index key) const {
+    return !(apply(Floats{}, key) <= floor);
+  }
+
+  // The keys that can have weight, in whole vectors.
+  QCOMPILE_INLINE Range span() const {
+    const Range all{0, round_up(end, kLanes)};
+    if (!bias.data && !keep) return all;
+    Range span = all;
+    while (span.size() > 0 && !any(above(kNegligible, span.end - kLanes))) span.end -= kLanes;
+    // With every key lowered, softmax weighs them against each other.
+    if (span.size() == 0) return all;
+    while (!any(above(kNegligible, span.begin))) span.begin += kLanes;
+    return span;
+  }
+};
+
+class Mask {
+ public:
+  // `lengths`, if not null, has each sequence's own count of keys.
+  Mask(const Masking& masking, Index key_length, const std::int32_t* lengths, const Frame& frame)
+      : masking_(masking),
+        key_length_(key_length),
+        lengths_(lengths),
+        queries_(frame.length),
+        bias_(masking.bias ? frame.heads(*masking.bias) : HeadRows{}),
+        keep_(masking.keep ? frame.heads(*masking.keep) : HeadRows{}) {}
+
+  QCOMPILE_INLINE Index length(Index sequence) const {
+    return lengths_ ? std::min<Index>(lengths_[sequence], key_length_) : key_length_;
+  }
+
+  QCOMPILE_INLINE MaskRow row(Index sequence, Index head, Index token) const {
+    Index end = length(sequence);
+    if (masking_.causal == Causal::from_start) end = std::min(token + 1, end);
+    if (masking_.causal == Causal::from_end) end -= queries_ - 1 - token;
+    return {bias_.row(sequence, head, token, key_length_), keep_.row(sequence, head, token, 0).data,
+            masking_.fill, end};
+  }
+
+  bool same_for_all_heads() const { return bias_.head_stride == 0 && keep_.head_stride == 0; }
+
+  // Sets `shared` to -1 for each key that no query of these heads masks, and returns their count.
+  // Gives up, returning 0, once the count is down to 1.
+  Index find_shared_keys(Index sequence, Range heads, std::int32_t* shared) const {
+    const bool same_for_all_queries =
+        masking_.causal == Causal::no && bias_.token_stride == 0 && keep_.token_stride == 0;
+    if (same_for_all_heads()) heads.end = heads.begin + 1;
+    std::fill_n(shared, round_up(key_length_, kLanes), -1);
+    Index count = 0;
+    for (Index head = heads.begin; head < heads.end; ++head) {
+      for (Index token = 0; token < (same_for_all_queries ? 1 : queries_); ++token) {
+        const MaskRow mask = row(sequence, head, token);
+        Ints counts = {};
+        for (Index key = 0; key < key_length_; key += kLanes) {
+          const Ints still = read<Ints>(shared + key) & mask.above(kMasked, key);
+          write(shared + key, still);
+          counts -= still;
+        }
+        count = sum_lanes(counts);
+        if (count < 2) return 0;
+      }
+    }
+    return count;
+  }
+
+ private:
+  const Masking& masking_;
+  Index key_length_;
+  const std::int32_t* lengths_;
+  Index queries_;
+  HeadRows bias_;
+  HeadRows keep_;
+};
+
+}  // namespace
+}  // namespace qcompile

@@ -1,0 +1,125 @@
+// Rotated int8 panels, for weights and for attention's keys.
+//
+// After its lines of codes a panel has one line of float32 scales and one of int32 offsets. An
+// offset is -128 times its column's sum, which corrects a product with an unsigned left operand.
+#pragma once
+
+#include <stdexcept>
+#include <string>
+
+#include "runtime/team.h"
+#include "runtime/workspace.h"
+#include "simd/quantize.h"
+#include "simd/tile.h"
+
+namespace qcompile {
+namespace {
+
+// Padding to 32 keeps the rotation's blocks large enough to spread an outlier.
+constexpr Index weight_depth(Index columns) { return round_up(columns, 32); }
+constexpr Index int8_panel_size(Index depth) { return depth * kPanelWidth + 2 * kLine; }
+
+// Turns the integer sums of one vector of columns into floats.
+struct Dequantizer {
+  Floats scales;
+  Ints offsets;
+
+  static QCOMPILE_INLINE Dequantizer at(const char* panels, Index depth, Index column) {
+    const std::size_t panel = std::size_t(column) / kPanelWidth,
+                      lane = std::size_t(column) % kPanelWidth;
+    const char* scales = panels + panel * int8_panel_size(depth) + depth * kPanelWidth + 4 * lane;
+    return {read<Floats>(scales), read<Ints>(scales + kLine)};
+  }
+
+  QCOMPILE_INLINE Floats operator()(const void* sums) const {
+    // Unsigned, because the sum may wrap before its offset brings it back.
+    const Words exact = kUnsignedLeft ? read<Words>(sums) + Words(offsets) : read<Words>(sums);
+    return to_floats(Ints(exact)) * scales;
+  }
+};
+
+// Packs 16 rows of `depth` floats, overwriting them.
+inline void pack_int8_panel(float* rows, Index depth, char* panel) {
+  char* const scales = panel + depth * kPanelWidth;
+  Ints peaks[kPanelVectors];
+  for (int column = 0; column < kPanelWidth; ++column) {
+    float* row = rows + column * depth;
+    peaks[column / kLanes][column % kLanes] = bit_cast<std::int32_t>(rotate(row, row, depth).peak);
+  }
+  for (int column = 0; column < kPanelWidth; ++column) {
+    const float step =
+        step_for(bit_cast<float>(peaks[column / kLanes][column % kLanes]), Int8::kLargest);
+    const float inverse = 1.f / step;
+    const float* row = rows + column * depth;
+    for (Index i = 0; i < depth; i += kLanes) {
+      char codes[kLanes];
+      Int8::store(codes, read<Floats>(row + i) * inverse);
+      set_column(panel + i * kPanelWidth, column, codes, kLanes / 4);
+    }
+    write(scales + 4 * column, step / rotation_block(depth));
+  }
+  for (Index lane = 0; lane < kLine; lane += sizeof(Ints)) {
+    Ints sums = {};
+    for (const char* line = panel; line < scales; line += kLine) {
+      sums = dot_bytes(sums, splat(0x01010101), read<Ints>(line + lane));
+    }
+    write(scales + kLine + lane, Words(sums) * std::uint32_t(-128));
+  }
+}
+
+// Reads a weight's rows from `first` on, padding them with zeros to 16 rows of `depth`.
+void read_panel_rows(const Matrix& weight, Index first, Index depth, float* rows) {
+  const Index count = std::min<Index>(kPanelWidth, weight.rows - first);
+  const Row origin{reinterpret_cast<char*>(weight.address), weight.type, 0};
+  std::fill_n(rows, kPanelWidth * depth, 0.f);
+  if (weight.column_stride == 1) {
+    for (Index r = 0; r < count; ++r) {
+      origin.slice((first + r) * weight.row_stride, weight.columns)
+          .copy_to(rows + r * depth, depth);
+    }
+    return;
+  }
+  for (Index c = 0; c < weight.columns; ++c) {
+    float column[kPanelWidth];
+    origin.slice(c * weight.column_stride + first, count).copy_to(column, kPanelWidth);
+    for (Index r = 0; r < count; ++r) rows[r * depth + c] = column[r];
+  }
+}
+
+void pack(const Matrix& weight, std::uintptr_t panels, int threads) {
+  const Index depth = weight_depth(weight.columns);
+  run_team(threads, [&](const Team& team) {
+    Workspace workspace;
+    float* rows = workspace.take<float>(kPanelWidth * depth);
+    const Range mine = team.share(ceil_div(weight.rows, kPanelWidth));
+    for (Index panel = mine.begin; panel < mine.end; ++panel) {
+      read_panel_rows(weight, panel * kPanelWidth, depth, rows);
+      pack_int8_panel(rows, depth,
+                      reinterpret_cast<char*>(panels) + panel * int8_panel_size(depth));
+    }
+  });
+}
+
+// Writes some of a packed weight's `count` rows, rotated back, as the rows of a dense matrix.
+void unpack(std::uintptr_t panels, Index count, const std::vector<Index>& rows, const Matrix& to) {
+  const Index depth = weight_depth(to.columns), block = rotation_block(depth);
+  Workspace workspace;
+  float* const values = workspace.take<float>(depth);
+  Row output{reinterpret_cast<char*>(to.address), to.type, to.columns};
+  for (const Index row : rows) {
+    if (row < 0 || row >= count)
+      throw std::out_of_range("index out of range in a table of " + std::to_string(count) +
+                              " rows");
+    const auto* column = reinterpret_cast<const std::int8_t*>(panels) +
+                         row / kPanelWidth * int8_panel_size(depth) + row % kPanelWidth * 4;
+    const float scale = read<float>(column + depth * kPanelWidth);
+    for (Index i = 0; i < depth; ++i) values[i] = column[i / 4 * kLine + i % 4] * scale;
+    hadamard(values, values, depth);
+    for (Index i = 0; i < to.columns; i += kLanes)
+      output.set(i, read<Floats>(values + i) * read<Floats>(&kSigns[i & (block - 1)]));
+    output = output.slice(to.columns, to.columns);
+  }
+}
+
+}  // namespace
+}  // namespace qcompile

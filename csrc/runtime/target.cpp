@@ -1,0 +1,8 @@
+// Compiled once per instruction set, with QCOMPILE_TARGET and QCOMPILE_ISA_HEADER naming it.
+#include "runtime/program.h"
+
+namespace qcompile {
+
+extern const Target QCOMPILE_TARGET{run, pack, unpack};
+
+}  // namespace qcompile

@@ -1,0 +1,161 @@
+// The threads of one call, and how they share its work.
+#pragma once
+
+#include <omp.h>
+
+#include <atomic>
+#include <new>
+#include <thread>
+#include <vector>
+
+#include "simd/simd.h"
+
+namespace qcompile {
+namespace {
+
+struct Range {
+  Index begin;
+  Index end;
+
+  Index size() const { return end - begin; }
+  Range part(Index index, Index count) const {
+    return {begin + size() * index / count, begin + size() * (index + 1) / count};
+  }
+};
+
+// Spins, where OpenMP's barrier makes a system call: a decoding step crosses hundreds.
+class Barrier {
+ public:
+  struct Abandoned {};
+
+  // Throws once all have arrived, if one of them has left for good.
+  void wait(int threads) {
+    const Index round = arrive(threads);
+    for (int spins = 0; round_.load(std::memory_order_acquire) == round;) {
+      // After some tens of microseconds the others may be waiting for this core.
+      if (spins < 50000) {
+        ++spins;
+      } else {
+        std::this_thread::yield();
+      }
+    }
+    if (last_round_.load(std::memory_order_relaxed) == round) throw Abandoned{};
+  }
+
+  void abandon(int threads) {
+    last_round_ = round_.load();
+    arrive(threads);
+  }
+
+  bool is_abandoned() const { return last_round_ >= 0; }
+
+ private:
+  Index arrive(int threads) {
+    const Index round = round_.load(std::memory_order_relaxed);
+    if (arrived_.fetch_add(1, std::memory_order_acq_rel) == threads - 1) {
+      arrived_.store(0, std::memory_order_relaxed);
+      round_.store(round + 1, std::memory_order_release);
+    }
+    return round;
+  }
+
+  alignas(64) std::atomic<int> arrived_{0};
+  alignas(64) std::atomic<Index> round_{0};
+  std::atomic<Index> last_round_{-1};
+};
+
+// Work that its owner takes from the front, and threads that have finished theirs from the back.
+// Cores differ in speed, by design or because of their neighbours.
+class Queue {
+ public:
+  Queue(Range range, bool is_shared)
+      : left_(Left{std::int32_t(range.begin), std::int32_t(range.end)}), is_shared_(is_shared) {}
+
+  // `pick` gets what is left, and returns a piece at either end of it. Empty if nothing is left.
+  template <class Pick>
+  Range take(Pick pick) {
+    Left left = left_.load(std::memory_order_relaxed);
+    while (left.begin < left.end) {
+      const Range piece = pick(Range{left.begin, left.end});
+      const Left rest = piece.begin == left.begin ? Left{std::int32_t(piece.end), left.end}
+                                                  : Left{left.begin, std::int32_t(piece.begin)};
+      // A locked instruction would wait for the stores before it.
+      if (!is_shared_) return left_.store(rest, std::memory_order_relaxed), piece;
+      if (left_.compare_exchange_weak(left, rest, std::memory_order_relaxed)) return piece;
+    }
+    return {0, 0};
+  }
+
+ private:
+  struct alignas(8) Left {
+    std::int32_t begin;
+    std::int32_t end;
+  };
+  alignas(64) std::atomic<Left> left_;
+  const bool is_shared_;
+};
+
+struct Team {
+  struct alignas(64) Member {
+    std::atomic<void*> offer{nullptr};  // Work that the others may help with.
+    Index tickets_dealt = 0;
+  };
+
+  struct Shared {
+    explicit Shared(int threads) : members(threads) {}
+
+    Barrier barrier;
+    alignas(64) std::atomic<Index> tickets{0};
+    void* pointer = nullptr;
+    std::vector<Member> members;
+  };
+
+  int index = 0;
+  int size = 1;
+  Shared* shared = nullptr;
+
+  Range share(Index count) const { return Range{0, count}.part(index, size); }
+
+  void wait() const {
+    if (size > 1) shared->barrier.wait(size);
+  }
+
+  // Runs each task on whichever thread is free. A barrier must come before the next call.
+  template <class Task>
+  void deal(Index count, Task task) const {
+    if (size == 1) {
+      for (Index i = 0; i < count; ++i) task(i);
+      return;
+    }
+    Index& dealt = shared->members[index].tickets_dealt;
+    for (Index i; (i = shared->tickets++ - dealt) < count;) task(i);
+    dealt += count + size;
+  }
+
+  // Gives every thread the first one's pointer.
+  template <class Value>
+  Value* broadcast(Value* pointer) const {
+    if (size == 1) return pointer;
+    if (index == 0) shared->pointer = pointer;
+    wait();
+    return static_cast<Value*>(shared->pointer);
+  }
+};
+
+template <class Body>
+void run_team(int threads, Body body) {
+  if (threads == 1) return body(Team{});
+  Team::Shared shared(threads);
+#pragma omp parallel num_threads(threads)
+  try {
+    body(Team{omp_get_thread_num(), omp_get_num_threads(), &shared});
+  } catch (const std::bad_alloc&) {
+    // An exception that left the parallel region would end the process.
+    shared.barrier.abandon(omp_get_num_threads());
+  } catch (const Barrier::Abandoned&) {
+  }
+  if (shared.barrier.is_abandoned()) throw std::bad_alloc();
+}
+
+}  // namespace
+}  // namespace qcompile

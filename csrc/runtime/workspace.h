@@ -1,0 +1,89 @@
+// The memory that each thread keeps between calls.
+#pragma once
+
+#include <sys/mman.h>
+
+#include <cstdlib>
+#include <memory>
+#include <new>
+#include <vector>
+
+#include "simd/simd.h"
+
+namespace qcompile {
+namespace {
+
+constexpr Index kHugePage = 2 << 20;
+
+// Fresh memory otherwise faults on each 4 kB, which can cost more than computing its content.
+inline void ask_for_huge_pages([[maybe_unused]] void* data, [[maybe_unused]] Index size) {
+#ifdef MADV_HUGEPAGE
+  const auto start = reinterpret_cast<Index>(data);
+  const Index first = round_up(start, kHugePage), end = (start + size) / kHugePage * kHugePage;
+  if (first < end) madvise(reinterpret_cast<void*>(first), end - first, MADV_HUGEPAGE);
+#endif
+}
+
+// Uninitialized memory, valid for this object's scope. A thread's n-th live request reuses its
+// n-th block, so that a warm call takes no page fault.
+class Workspace {
+ public:
+  Workspace() : pool_(thread_pool()), first_(pool_.used) {}
+  Workspace(const Workspace&) = delete;
+
+  ~Workspace() {
+    for (; pool_.used > first_; --pool_.used) {
+      Block& block = pool_.blocks[pool_.used - 1];
+      if (block.size > kLargestKept) block = {};
+    }
+  }
+
+  template <class Value>
+  Value* take(Index count) {
+    if (pool_.used == pool_.blocks.size()) pool_.blocks.emplace_back();
+    Block& block = pool_.blocks[pool_.used++];
+    const Index size = count * Index{sizeof(Value)};
+    if (block.size < size) block = allocate(size);
+    return static_cast<Value*>(block.data.get());
+  }
+
+ private:
+#ifdef __SANITIZE_ADDRESS__
+  // The sanitizer sees only what goes past the end of an allocation.
+  static constexpr Index kLargestKept = 0;
+#else
+  static constexpr Index kLargestKept = 128 << 20;
+#endif
+
+  struct Free {
+    void operator()(void* data) const { std::free(data); }
+  };
+  struct Block {
+    std::unique_ptr<void, Free> data;
+    Index size = 0;
+  };
+  struct Pool {
+    std::vector<Block> blocks;
+    std::size_t used = 0;
+  };
+
+  static Pool& thread_pool() {
+    static thread_local Pool pool;
+    return pool;
+  }
+
+  static Block allocate(Index size) {
+    const Index alignment = size >= kHugePage / 4 ? kHugePage : 4096;
+    if (kLargestKept > 0) size = round_up(size, alignment);
+    void* data;
+    if (posix_memalign(&data, alignment, size)) throw std::bad_alloc();
+    ask_for_huge_pages(data, size);
+    return {std::unique_ptr<void, Free>(data), size};
+  }
+
+  Pool& pool_;
+  std::size_t first_;
+};
+
+}  // namespace
+}  // namespace qcompile

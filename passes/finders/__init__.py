@@ -1,0 +1,1 @@
+"""Each finder recognizes one kind of canonical node by its structure."""

@@ -1,0 +1,38 @@
+"""Finds a mixture's stacked experts: runs of rows, each multiplied by its own matrix.
+
+The node stays as it is, so that it runs as written unless a kernel takes it.
+"""
+
+from torch.fx import Graph, Node
+
+from ..graph.effects import Effects
+from ..graph.sites import LinearSite
+from ..graph.spellings import call
+from ..graph.values import dtype, is_contiguous, is_float, is_tensor, pin, shape
+from .linears import WeightView, parameter_of, weight_view
+
+
+def find_experts(graph: Graph, effects: Effects) -> None:
+    for node in graph.nodes:
+        name, args = call(node)
+        if name != "grouped_matmul":
+            continue
+        x, stack, ends, bias = args
+        parameter = parameter_of(stack)
+        if parameter is None or bias is not None or effects.is_written(parameter):
+            continue
+        ranks = [len(shape(operand)) for operand in (x, stack, ends) if is_tensor(operand)]
+        if ranks == [2, 3, 1] and is_float(x) and dtype(x) is dtype(node) and is_contiguous(node):
+            count, in_features, out_features = (pin(stack, dim) for dim in range(3))
+            site = LinearSite(in_features, out_features, dtype(x), dtype(stack), experts=count)
+            node.meta["experts"] = site
+
+
+def stack_of(node: Node) -> tuple[Node, WeightView]:
+    """The parameter, and the [experts, out_features, in_features] within it."""
+    stack = call(node).args[1]
+    parameter = parameter_of(stack)
+    assert parameter is not None
+    sizes, strides, offset = weight_view(stack, parameter)
+    sizes, strides = ((n[0], n[2], n[1]) for n in (sizes, strides))
+    return parameter, WeightView(sizes, strides, offset)

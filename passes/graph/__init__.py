@@ -1,0 +1,1 @@
+"""The canonical nodes, and the tools to read and edit a graph."""

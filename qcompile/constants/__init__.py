@@ -1,1 +1,0 @@
-"""Folds each weight into its kernel's constant once, and again only when it changes."""

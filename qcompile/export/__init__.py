@@ -1,0 +1,1 @@
+"""`qcompile.export`, and the operators in `torch.ops.qcompile`."""

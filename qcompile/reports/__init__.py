@@ -1,0 +1,1 @@
+"""What runs where, why, how accurately and how fast."""

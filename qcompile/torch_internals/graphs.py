@@ -1,0 +1,56 @@
+"""What Dynamo's graphs say of their inputs and sizes."""
+
+import re
+from typing import Any
+
+import torch
+from torch.fx import GraphModule, Node
+
+
+def open_sizes_allowed() -> Any:
+    """Without this, some operators of older releases reject a fake tensor of dynamic shape."""
+    from torch._dispatch.python import enable_python_dispatcher
+
+    return enable_python_dispatcher()
+
+
+def sizes_of_one_stay_open() -> Any:
+    """Tracing would otherwise take an example's size of 1 to be fixed."""
+    import torch.fx.experimental._config as shape_config
+
+    return shape_config.patch(backed_size_oblivious=True)  # type: ignore[attr-defined]
+
+
+def input_path(node: Node) -> str:
+    """How Dynamo reaches an input, such as `L['self']._modules['fc']._parameters['weight']`."""
+    name = getattr(getattr(node, "_dynamo_source", None), "name", "")
+    return str(name() if callable(name) else name)
+
+
+def is_model_tensor(path: str) -> bool:
+    return re.search(r"\._(parameters|buffers)\['[^']*'\]$", path) is not None
+
+
+def dotted(path: str) -> str:
+    """An `input_path` in the style of `named_parameters`."""
+    parts = re.findall(r"\._(?:modules|parameters|buffers)\['([^']*)'\]", path)
+    return ".".join(parts or re.findall(r"\w+", path)[-1:])
+
+
+def pin_number(symbol: Any) -> float:
+    """A symbolic number's present value, on which the graph is then guarded."""
+    from torch.fx.experimental.symbolic_shapes import guard_scalar
+
+    return guard_scalar(symbol)
+
+
+def checkpointed_body(graph: GraphModule, node: Node) -> GraphModule | None:
+    """The subgraph, if a node is Dynamo's stand-in for `torch.utils.checkpoint`."""
+    if getattr(node.target, "__name__", None) != "tag_activation_checkpoint":
+        return None
+    body: GraphModule = getattr(graph, node.all_input_nodes[0].target)  # type: ignore[arg-type]
+    return body
+
+
+def is_usage_log(node: Node) -> bool:
+    return node.target is torch._C._log_api_usage_once

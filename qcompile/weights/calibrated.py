@@ -1,0 +1,71 @@
+"""Bits that calibration picked, which stand in for rounding while the weight is unchanged."""
+
+import warnings
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+
+from ..formats import packing
+from ..formats.format import Layout
+from ..kernels.interface import Kernel
+from ..kernels.quantized import QuantizedKernel
+from ..passes.finders.linears import WeightView
+from .watch import content_hash
+
+STALE = (
+    "The weights have changed since qcompile.calibrate, so the calibration no longer applies to "
+    "them and they are rounded to nearest. Calibrate again."
+)
+_ATTRIBUTE = "qcompile_calibration"
+
+
+@dataclass(eq=False)
+class Calibration:
+    """Kept on the layer, so that copies and pickles of the model have it too."""
+
+    packed: Tensor
+    layout: Layout
+    content: str
+    """The hash of the parameter that was calibrated."""
+    is_stale: bool = False
+
+    @staticmethod
+    def of(layer: nn.Module) -> "Calibration | None":
+        found: Calibration | None = vars(layer).get(_ATTRIBUTE)
+        return found
+
+    @staticmethod
+    def remove(layer: nn.Module) -> None:
+        vars(layer).pop(_ATTRIBUTE, None)
+
+    def attach(self, layer: nn.Module) -> None:
+        vars(layer)[_ATTRIBUTE] = self
+
+    def applies(self, parameter: Tensor) -> bool:
+        self.is_stale = content_hash(parameter.detach()) != self.content
+        if self.is_stale:
+            warnings.warn(STALE, stacklevel=1)
+        return not self.is_stale
+
+    def packed_for(self, parameter: Tensor, view: WeightView, kernel: Kernel) -> Tensor | None:
+        """None unless the kernel wants this format, for the layer or for a run of its rows."""
+        format, out_features, in_features = self.layout
+        if not isinstance(kernel, QuantizedKernel) or kernel.layout.format != format:
+            return None
+        first, within = divmod(view.offset, view.strides[0])
+        if within or view.shape[1] != in_features or not self.applies(parameter):
+            return None
+        packed = self.packed.to(parameter.device)
+        if view.shape[0] != out_features:
+            rows = torch.arange(first, first + view.shape[0], device=packed.device)
+            packed = packing.pack(packing.unpack(packed, self.layout, rows))
+        return packed
+
+
+def calibrations(weights: Sequence[Tensor], model: nn.Module | None) -> dict[int, Calibration]:
+    """By a weight's position."""
+    modules = () if model is None else model.modules()
+    found = {id(m.weight): known for m in modules if (known := Calibration.of(m)) is not None}
+    return {position: found[id(w)] for position, w in enumerate(weights) if id(w) in found}

@@ -1,0 +1,83 @@
+"""Layers that hold a packed weight and no float one."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ..formats import packing
+from ..formats.format import Layout, parse_format
+
+
+def float_matrix(module: nn.Module) -> Tensor | None:
+    """The weight as [out_features, in_features], if a module does nothing but multiply by it."""
+    if type(module) is nn.Linear:
+        return module.weight
+    return module.get_parameter("weight").T if type(module).__name__ == "Conv1D" else None
+
+
+class QuantizedLinear(nn.Linear):
+    """An `nn.Linear`, so that peft adapts it. Its `weight` is the bytes of `formats.packing`."""
+
+    def __init__(
+        self,
+        packed: Tensor,
+        layout: Layout,
+        bias: nn.Parameter | None = None,
+        activation_scheme: str = "dynamic",
+    ) -> None:
+        nn.Module.__init__(self)
+        packing.check_packed(packed, layout)
+        self.format = str(layout.format)
+        self.out_features, self.in_features = layout.out_features, layout.in_features
+        self.activation_scheme = activation_scheme
+        self.weight = nn.Parameter(packed, requires_grad=False)
+        self.register_parameter("bias", bias)
+
+    @property
+    def layout(self) -> Layout:
+        return Layout(parse_format(self.format), self.out_features, self.in_features)
+
+    def forward(self, input: Tensor) -> Tensor:
+        if torch.is_autocast_enabled(input.device.type):
+            input = input.to(torch.get_autocast_dtype(input.device.type))
+        y: Tensor = torch.ops.qcompile.quantized_linear(
+            input, self.weight, self.bias,
+            self.format, self.out_features, self.in_features, self.activation_scheme,
+        )  # fmt: skip
+        return y
+
+    def dequantize(self) -> Tensor:
+        """The float32 weight of [out_features, in_features]."""
+        weight: Tensor = torch.ops.qcompile.dequantize(
+            self.weight, None, self.format, self.out_features, self.in_features
+        )
+        return weight
+
+    def extra_repr(self) -> str:
+        return f"{super().extra_repr()}, format={self.format}"
+
+
+class QuantizedEmbedding(nn.Embedding):
+    """An embedding that is tied to a `QuantizedLinear`, and reads its rows."""
+
+    def __init__(self, tied: QuantizedLinear, dtype: torch.dtype, padding_idx: Any = None) -> None:
+        nn.Module.__init__(self)
+        self.format = tied.format
+        self.num_embeddings, self.embedding_dim = tied.out_features, tied.in_features
+        self.padding_idx, self.max_norm, self.norm_type = padding_idx, None, 2.0
+        self.scale_grad_by_freq = self.sparse = False
+        self.weight = tied.weight
+        # A buffer, so that the dtype of the result follows `model.to(dtype)`.
+        self.like: Tensor
+        like = torch.empty(0, dtype=dtype, device=tied.weight.device)
+        self.register_buffer("like", like, persistent=False)
+
+    def forward(self, input: Tensor) -> Tensor:
+        rows: Tensor = torch.ops.qcompile.dequantize(
+            self.weight, input, self.format, self.num_embeddings, self.embedding_dim
+        )
+        return rows.to(self.like.dtype)
+
+    def extra_repr(self) -> str:
+        return f"{super().extra_repr()}, format={self.format}"

@@ -1,0 +1,44 @@
+"""What qcompile assumes of torch's private interfaces."""
+
+import torch
+from support import mlp
+from torch import nn
+
+from qcompile.torch_internals import dynamo, graphs
+
+
+def test_a_backend_can_tell_the_weights_and_the_running_module():
+    model, seen = mlp(), {}
+
+    def backend(graph, inputs):
+        paths = map(graphs.input_path, graph.graph.find_nodes(op="placeholder"))
+        seen["weights"] = {graphs.dotted(p) for p in paths if graphs.is_model_tensor(p)}
+        seen["module"] = dynamo.running_module()
+        return graph
+
+    fast = torch.compile(model, backend=backend)
+    fast(torch.randn(64))
+    assert seen == {"weights": set(model.state_dict()), "module": model}
+    assert dynamo.unwrap(fast) is model
+    assert dynamo.is_torch_compiled(fast)
+    assert not dynamo.is_torch_compiled(model)
+
+
+def test_a_new_hook_is_noticed():
+    model, before = nn.Sequential(nn.ReLU()), dynamo.hooks_ever_added()
+    hook = model[0].register_forward_hook(print)
+    assert dynamo.hooks_ever_added() > before
+    assert dynamo.forward_hooks(model) == (hook.id,)
+
+
+def test_the_gate_sees_only_misses():
+    misses = []
+
+    def gate(frame, compile_frame):
+        if compile_frame():
+            misses.append(frame.f_code.co_name)
+
+    double = dynamo.compile_with_gate(lambda x: 2 * x, lambda graph, _: graph, gate, 8, True)
+    for shape in ((2, 2), (3, 5), (4,)):
+        assert torch.equal(double(torch.ones(shape)), torch.full(shape, 2.0))
+    assert misses == ["<lambda>"] * 2
