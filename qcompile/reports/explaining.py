@@ -14,6 +14,7 @@ from ..torch_internals.dynamo import unwrap
 from ..weights import naming
 from ..weights.calibrated import STALE, Calibration
 from ..weights.layers import QuantizedLinear
+from ..weights.notes import notes_on
 from ..weights.records import Record
 from ..weights.store import model_tensors
 from .report import Report, Site
@@ -67,7 +68,7 @@ def explain(model: Any) -> Report:
         coverage=covered / total if total else 0.0,
         graphs=len({id(record.planner) for record in records}),
         config_hash=digest(sorted(set(filter(None, hashes.values())))),
-        notes=_notes(model, records),
+        notes=[*notes_on(model), *_notes(model, records)],
     )
 
 
