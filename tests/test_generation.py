@@ -9,7 +9,6 @@ import transformers
 from support import FLOAT, error, rewritten, tiny
 
 import qcompile
-from qcompile.frontend import tracing
 from qcompile.frontend.generating import GeneratingForward
 from qcompile.serving.chunking import chunk_size, multimodal_items
 
@@ -183,11 +182,7 @@ def test_a_server_takes_the_token_budget_and_warns_of_its_memory():
     assert manager.continuous_batching_config.max_batch_tokens == qcompile.token_budget("cpu")
 
 
-def test_only_a_call_without_callbacks_skips_the_models_guards(monkeypatch):
-    """A callback changes the model halfway, which the next step must see."""
-    taken = []
-    original = tracing.shortcut
-    monkeypatch.setattr(tracing, "shortcut", lambda *a: taken.append(original(*a)) or taken[-1])
+def test_a_callback_that_changes_the_model_is_followed():
     ids, results = torch.arange(3, 9)[None], []
     for model in pair(llama(), **FLOAT):
 
@@ -200,7 +195,6 @@ def test_only_a_call_without_callbacks_skips_the_models_guards(monkeypatch):
         results.append((plain, generate(model, ids, logits_processor=[change])))
     torch.testing.assert_close(*results)
     assert not torch.equal(*results[0])
-    assert [shortcut is not None for shortcut in taken] == [True]
 
 
 def test_a_forward_that_changes_its_model_is_followed():

@@ -16,7 +16,6 @@ from ..serving.cache import Geometry, KVCache, dynamic_cache, pageable_layers
 from ..serving.chunking import chunk_size, multimodal_items, step_budget
 from ..serving.step import Step
 from .forward import CompiledForward, suspended
-from .tracing import unchanged_model
 
 _RAW_MULTIMODAL = set(MULTIMODAL_INPUTS_TO_DROP_OUTSIDE_PREFILL) - {"mm_encoder_outputs"}
 
@@ -38,16 +37,6 @@ def _with_own_cache(cache: Any, own: Any) -> Any:
     return cache
 
 
-def _is_stock(value: object) -> bool:
-    """Whether using a value runs none of the user's own code."""
-    if isinstance(value, list | tuple):
-        return all(map(_is_stock, value))
-    library = type(value).__module__.partition(".")[0]
-    return library in ("transformers", "qcompile") or (
-        library in ("builtins", "torch") and not callable(value)
-    )
-
-
 def _dense(tensor: Tensor) -> Tensor:
     """Dynamo tells a view from a copy, and one stride of a size-1 dimension from another."""
     return tensor.clone(memory_format=torch.contiguous_format)
@@ -55,7 +44,7 @@ def _dense(tensor: Tensor) -> Tensor:
 
 class GeneratingForward(CompiledForward):
     overrides = (
-        "generate", "_prepare_cache_for_generation", "_prefill", "_get_logits_processor",
+        "_prepare_cache_for_generation", "_prefill", "_get_logits_processor",
         "init_continuous_batching",
     )  # fmt: skip
     module: Any
@@ -152,14 +141,6 @@ class GeneratingForward(CompiledForward):
 
     def _original(self, name: str) -> Any:
         return getattr(type(self.module), name).__get__(self.module)
-
-    def generate(self, *args: Any, **kwargs: Any) -> Any:
-        """Only a user's callback could change the model between the steps of one call."""
-        is_sealed = "custom_generate" not in kwargs and all(
-            map(_is_stock, (self.module, *args, *kwargs.values()))
-        )
-        with unchanged_model(is_sealed):
-            return self._original("generate")(*args, **kwargs)
 
     def _get_logits_processor(self, *args: Any, **kwargs: Any) -> Any:
         processors = self._original("_get_logits_processor")(*args, **kwargs)
