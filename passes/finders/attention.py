@@ -42,7 +42,7 @@ def attention_site(node: Node) -> AttentionSite:
     assert isinstance(query, nodes.Heads)
     cache = dtype(keys.pages) if isinstance(keys, nodes.Pages) else None
     masked = not scores.from_end or scores.bias is not None
-    return AttentionSite(shape(query.tensor)[-1], shape(node)[-1], dtype(node), cache, masked)
+    return AttentionSite(pin(query.tensor, -1), pin(node, -1), dtype(node), cache, masked)
 
 
 def nearest_weight(node: Node) -> Node | None:

@@ -9,7 +9,7 @@ from ..graph.effects import Effects
 from ..graph.sites import LinearSite
 from ..graph.spellings import call
 from ..graph.values import dtype, is_contiguous, is_float, is_tensor, pin, shape
-from .linears import WeightView, parameter_of, weight_view
+from .linears import WeightView, parameter_of, weight_view, why_not_packed
 
 
 def find_experts(graph: Graph, effects: Effects) -> None:
@@ -19,7 +19,7 @@ def find_experts(graph: Graph, effects: Effects) -> None:
             continue
         x, stack, ends, bias = args
         parameter = parameter_of(stack)
-        if parameter is None or bias is not None or effects.is_written(parameter):
+        if parameter is None or bias is not None or why_not_packed(parameter, effects):
             continue
         ranks = [len(shape(operand)) for operand in (x, stack, ends) if is_tensor(operand)]
         if ranks == [2, 3, 1] and is_float(x) and dtype(x) is dtype(node) and is_contiguous(node):

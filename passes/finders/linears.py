@@ -53,6 +53,12 @@ def parameter_of(weight: Any) -> Node | None:
     return weight if weight.meta.get("weight") else None
 
 
+def why_not_packed(parameter: Node, effects: Effects) -> str | None:
+    if parameter.meta.get("buffer"):
+        return "a buffer, such as a filter bank, was not trained to bear rounding"
+    return "the graph itself changes the weight" if effects.is_written(parameter) else None
+
+
 def weight_view(weight: Node, parameter: Node) -> WeightView:
     return WeightView(shape(weight), strides(weight), offset(weight) - offset(parameter))
 
@@ -142,8 +148,8 @@ def _make_linear(
     in_features, out_features = (pin(weight, dim) for dim in ((0, 1) if transposed else (1, 0)))
     if shape(x)[-1] != in_features or not (is_contiguous(node) or bias is None):
         return
-    if effects.is_written(parameter):
-        node.meta["left"] = "linear", parameter, "the graph itself changes the weight"
+    if (reason := why_not_packed(parameter, effects)) is not None:
+        node.meta["left"] = "linear", parameter, reason
         return
     if transposed:
         weight = emit(node, "t", weight)

@@ -13,15 +13,19 @@ from .spellings import UNKNOWN, call
 from .values import SYMBOLIC, example
 
 
-def evaluate(node: Node) -> None:
-    """Computes a new node's example value from its inputs'."""
+def compute(node: Node) -> Any:
+    """Runs a node on its inputs' example values."""
     args, kwargs = map_arg((node.args, node.kwargs), example)
     assert isinstance(args, tuple)
     assert isinstance(kwargs, dict)
     if isinstance(node.target, str):
-        node.meta["example_value"] = getattr(args[0], node.target)(*args[1:], **kwargs)
-    else:
-        node.meta["example_value"] = node.target(*args, **kwargs)
+        return getattr(args[0], node.target)(*args[1:], **kwargs)
+    return node.target(*args, **kwargs)
+
+
+def evaluate(node: Node) -> None:
+    """Gives a new node its example value."""
+    node.meta["example_value"] = compute(node)
 
 
 def emit(before: Node, target: str | Callable[..., Any], *args: Any, value: Any = None) -> Node:

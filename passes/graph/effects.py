@@ -1,48 +1,43 @@
 """Which nodes write to which tensors. The graph is not functional, so rewrites must ask."""
 
 from collections.abc import Iterable
+from typing import Any
 
 import torch
 from torch.fx import Graph, Node
+from torch.fx.node import map_aggregate
 
 from . import nodes
-from .spellings import KNOWN_READERS, is_in_place, overwrites_temporary, spelling
+from .spellings import is_in_place, overwrites_temporary, spelling
 from .values import SYMBOLIC, example, is_tensor, storage
 
 _INPUTS = "the caller's tensors, which may overlap"
-_HIDDEN_WRITES = frozenset({"batch_norm", "instance_norm"})
-_RESHAPES_IN_PLACE = frozenset({
-    "t_", "transpose_", "swapaxes_", "swapdims_", "squeeze_", "unsqueeze_",
-    "resize_", "resize_as_", "as_strided_", "set_",
-})  # fmt: skip
+
+
+def arguments(node: Node) -> list[Any]:
+    """All of a call's arguments, those inside lists too. `meta["writes"]` has positions in this."""
+    found: list[Any] = []
+    map_aggregate((node.args, node.kwargs), found.append)
+    return found
 
 
 def written(node: Node) -> list[Node] | None:
     """The tensors that a node overwrites, or None if it may do anything, as a mode switch does."""
     if node.op in ("placeholder", "get_attr", "output") or node.target in nodes.CANONICAL:
         return []
-    word = spelling(node)
-    if word is None:
+    if spelling(node) is None:
         return [] if isinstance(example(node), (*SYMBOLIC, torch.Size)) else None
-    tensors = list(filter(is_tensor, node.all_input_nodes))
-    if word == "qcompile.cache_append":
-        return list(filter(is_tensor, node.args[:2]))
-    if is_in_place(node):
-        return (
-            [] if overwrites_temporary(node) else tensors if word.startswith("_") else tensors[:1]
-        )
-    is_foreign = "." in word and word not in KNOWN_READERS
-    renormalizes = word == "embedding" and (node.kwargs.get("max_norm") or any(node.args[3:4]))
-    return (
-        tensors
-        if is_foreign or renormalizes or "out" in node.kwargs or word in _HIDDEN_WRITES
-        else []
-    )
+    # A subclass or a sparse tensor may share memory with others in ways that no storage shows.
+    if any(isinstance(example(x), torch.Tensor) and not is_tensor(x) for x in node.all_input_nodes):
+        return None
+    if not is_in_place(node) or overwrites_temporary(node):
+        return []
+    return [arguments(node)[position] for position in node.meta["writes"]]
 
 
 def reshapes_in_place(graph: Graph) -> str | None:
     """Names an operator that changes a tensor's shape, and with it the shapes recorded earlier."""
-    return next((word for word in map(spelling, graph.nodes) if word in _RESHAPES_IN_PLACE), None)
+    return next(filter(None, (node.meta.get("reshapes") for node in graph.nodes)), None)
 
 
 class Effects:

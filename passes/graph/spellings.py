@@ -46,8 +46,6 @@ def _rectifier(input: Any, inplace: bool = False) -> tuple[Any, ...]:
 
 _READERS = ("cache_read", "causal_mask", "quantized_linear", "dequantize")
 _GROUPED_FALLBACK = "transformers.grouped_mm_fallback"
-KNOWN_READERS = frozenset({_GROUPED_FALLBACK, *(f"qcompile.{name}" for name in _READERS)})
-"""Operators from outside torch that change none of their arguments."""
 
 _ROWS: list[tuple[str, str, Callable[..., tuple[Any, ...]]]] = [
     ("add", "add iadd add_", _binary),
@@ -110,11 +108,6 @@ _ROWS: list[tuple[str, str, Callable[..., tuple[Any, ...]]]] = [
 _SPELLINGS = {word: (name, order) for name, words, order in _ROWS for word in words.split()}
 
 _NAMESPACES = (torch, torch.nn.functional, operator, torch.Tensor)
-_IN_PLACE_OPERATORS = frozenset({
-    "iadd", "isub", "imul", "itruediv", "ifloordiv", "imod", "ipow", "imatmul",
-    "iand", "ior", "ixor", "ilshift", "irshift", "setitem", "__setitem__",
-    "__iadd__", "__isub__", "__imul__", "__itruediv__", "__iand__", "__ior__", "__ixor__",
-})  # fmt: skip
 VIEWS = frozenset({"reshape", "expand", "transpose", "slice", "getitem"})
 
 
@@ -134,21 +127,16 @@ def spelling(node: Node) -> str | None:
 
 
 def is_in_place(node: Node) -> bool:
-    """Whether the operator's spelling says that it overwrites its first argument."""
-    word = spelling(node) or ""
-    if word in _IN_PLACE_OPERATORS or node.kwargs.get("inplace") is True:
-        return True
-    if getattr(node.target, "__module__", "") == "torch.nn.functional" and node.args:
-        # The flag may be positional, in which case the result is the argument itself.
-        first = node.args[0]
-        return word != "dropout" and is_tensor(first) and example(first) is example(node)
-    return word.endswith("_") and not word.endswith("__") and word not in ("and_", "or_", "not_")
+    """Whether the call overwrites one of its arguments."""
+    return bool(node.meta.get("writes"))
 
 
 def overwrites_temporary(node: Node) -> bool:
     """Whether an in-place operator changes a value that nothing else can see."""
     target = node.args[0] if node.args else None
-    if not is_tensor(target) or target.op != "call_function" or len(target.users) > 1:
+    if node.meta.get("writes") != [0] or not is_tensor(target):
+        return False
+    if target.op not in ("call_function", "call_method") or len(target.users) > 1:
         return False
     if target.target is operator.getitem and not is_tensor(target.args[0]):
         return False
@@ -165,7 +153,7 @@ def call(node: object) -> Call:
     name, order = row
     if node.op == "call_method" and name == "where":
         return UNKNOWN
-    if is_in_place(node) and not overwrites_temporary(node):
+    if name != "cache_append" and is_in_place(node) and not overwrites_temporary(node):
         return UNKNOWN
     try:
         args = order(*node.args, **node.kwargs)

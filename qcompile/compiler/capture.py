@@ -3,7 +3,7 @@
 import operator
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -11,12 +11,14 @@ from torch.export import ExportedProgram
 from torch.fx import Graph, GraphModule, Node, map_arg
 from torch.utils.checkpoint import checkpoint
 
-from ..passes.graph.editing import copy_graph
+from ..passes.graph.editing import copy_graph, evaluate
 from ..passes.graph.effects import reshapes_in_place
 from ..passes.graph.spellings import spelling
 from ..passes.graph.values import example, is_tensor, storage
 from ..passes.shards import is_sharded
 from ..torch_internals import graphs, tensors
+from ..torch_internals.writes import replaying
+from .writes import mark_writes
 
 
 @dataclass(frozen=True)
@@ -31,6 +33,16 @@ class Captured:
     for_training: bool = False
 
 
+class _Source(NamedTuple):
+    path: str = ""
+    held_as: str | None = None
+    """`parameter` or `buffer`, for one of the model's own tensors."""
+
+    @staticmethod
+    def of(path: str, tensor: Tensor) -> "_Source":
+        return _Source(path, "parameter" if isinstance(tensor, nn.Parameter) else "buffer")
+
+
 RunBody = Callable[[Captured], Callable[..., Any]]
 """Compiles the body of a checkpoint."""
 
@@ -39,7 +51,7 @@ def capture(module: GraphModule, inputs: list[Any], run_body: RunBody | None = N
     """With `run_body` the graph is for training, and keeps its checkpoints."""
     paths = list(map(graphs.input_path, module.graph.find_nodes(op="placeholder")))
     sources = [
-        (path, isinstance(value, nn.Parameter) or graphs.is_model_tensor(path))
+        _Source(path, "parameter" if isinstance(value, nn.Parameter) else graphs.held_as(path))
         for path, value in zip(paths, inputs, strict=True)
     ]
     return _capture(module, sources, run_body)
@@ -60,30 +72,27 @@ def capture_exported(
         # These would hold on to values that fusion removes. The second export checks anew.
         if spelling(node) == "_assert_tensor_metadata":
             module.graph.erase_node(node)
-    captured = _capture(module, [(spec.target or "", bool(spec.target)) for spec in specs], None)
+    sources = [_Source.of(s.target, state[s.target]) if s.target else _Source() for s in specs]
+    captured = _capture(module, sources, None)
     inputs = zip(captured.graph.find_nodes(op="placeholder"), specs, strict=True)
     return captured, {node: state[spec.target] for node, spec in inputs if spec.target}
 
 
-def _capture(
-    module: GraphModule, sources: list[tuple[str, bool]], run_body: RunBody | None
-) -> Captured:
-    """`sources` has each input's path, and whether it is a weight."""
+def _capture(module: GraphModule, sources: list[_Source], run_body: RunBody | None) -> Captured:
     graph, copies, attributes = Graph(), {}, []
     for node, source in zip(module.graph.find_nodes(op="placeholder"), sources, strict=True):
-        copies[node] = _add_input(graph, example(node), *source)
+        copies[node] = _add_input(graph, example(node), source)
     for node in filter(is_tensor, module.graph.find_nodes(op="get_attr")):
         if isinstance(value := operator.attrgetter(str(node.target))(module), Tensor):
-            copies[node] = _add_input(graph, example(node), str(node.target), True)
+            copies[node] = _add_input(graph, example(node), _Source.of(str(node.target), value))
             attributes.append(value)
     shards = {}
     for position, node in enumerate(list(graph.nodes)):
-        if node.meta["of_model"] and run_body is None and is_sharded(node):
+        if node.meta["source"].held_as and run_body is None and is_sharded(node):
             local = tensors.local_shard(example(node))
-            node.meta["shard"] = shards[position] = _add_input(
-                graph, local, node.meta["path"], True
-            )
+            node.meta["shard"] = shards[position] = _add_input(graph, local, node.meta["source"])
     graph.output(_copy_calls(module, graph, copies, "", run_body))
+    mark_writes(graph)
     for node in graph.find_nodes(op="call_method", target="item"):
         # A float attribute such as `eps`, which dynamic=True leaves open, but which never changes.
         if (
@@ -95,10 +104,11 @@ def _capture(
     return Captured(graph, module, tuple(attributes), tuple(shards), run_body is not None)
 
 
-def _add_input(graph: Graph, value: Any, path: str, of_model: bool) -> Node:
+def _add_input(graph: Graph, value: Any, source: _Source) -> Node:
     node = graph.placeholder(f"input_{len(graph.nodes)}")
-    node.meta = {"example_value": value, "path": path, "of_model": of_model}
-    node.meta["weight"] = of_model and is_tensor(node)
+    node.meta = {"example_value": value, "source": source, "path": source.path}
+    node.meta["weight"] = source.held_as is not None and is_tensor(node)
+    node.meta["buffer"] = source.held_as == "buffer"
     return node
 
 
@@ -117,17 +127,34 @@ def _copy_calls(
         if body is not None and run_body is None:
             inputs = dict(zip(body.graph.find_nodes(op="placeholder"), args[1:], strict=True))
             copies[node] = _copy_calls(body, graph, inputs, f"{args[0].target}.", None)
+        elif (region := graphs.nested_region(module, node)) is not None:
+            copies[node] = _open_region(region, graph, node, args, run_body)
         elif node.target is operator.getitem and isinstance(args[0], tuple):
             copies[node] = args[0][args[1]]
         else:
             target = prefix + node.target if node.op in ("get_attr", "call_module") else node.target
             if body is not None and run_body is not None:
-                sources = [(x.meta.get("path", ""), x.meta.get("weight", False)) for x in args[1:]]
+                sources = [x.meta.get("source", _Source()) for x in args[1:]]
                 target = _checkpointing(run_body(_capture(body, sources, run_body)), node)
                 args, kwargs = args[1:], {}
             copies[node] = graph.create_node(node.op, target, args, kwargs)
             copies[node].meta["example_value"] = example(node)
     raise AssertionError("a graph ends with its output")
+
+
+def _open_region(
+    region: GraphModule, graph: Graph, node: Node, args: Any, run_body: RunBody | None
+) -> Any:
+    """One subgraph serves every call of a `nested_compile_region`, so a copy needs new values."""
+    inputs = dict(zip(region.graph.find_nodes(op="placeholder"), args[2:], strict=True))
+    last = next(iter(reversed(graph.nodes)))
+    outputs = _copy_calls(region, graph, inputs, f"{args[0].target}.", run_body)
+    results = [x for x in example(node) if isinstance(x, Tensor)]
+    with replaying(results[0]), torch.set_grad_enabled(any(x.requires_grad for x in results)):
+        while (last := last.next).op != "root":
+            if last.op != "get_attr" and spelling(last) is not None:
+                evaluate(last)
+    return outputs
 
 
 def _checkpointing(body: Callable[..., Any], node: Node) -> Callable[..., Any]:
@@ -173,4 +200,4 @@ def as_written(module: GraphModule) -> Callable[..., Any]:
     if not any(graphs.checkpointed_body(module, node) for node in module.graph.nodes):
         return module
     inputs = module.graph.find_nodes(op="placeholder")
-    return plain(_capture(module, [("", False)] * len(inputs), plain))
+    return plain(_capture(module, [_Source()] * len(inputs), plain))

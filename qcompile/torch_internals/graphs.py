@@ -27,8 +27,10 @@ def input_path(node: Node) -> str:
     return str(name() if callable(name) else name)
 
 
-def is_model_tensor(path: str) -> bool:
-    return re.search(r"\._(parameters|buffers)\['[^']*'\]$", path) is not None
+def held_as(path: str) -> str | None:
+    """`parameter` or `buffer`, if an `input_path` ends in one of a module's own tensors."""
+    found = re.search(r"\._(parameter|buffer)s\['[^']*'\]$", path)
+    return None if found is None else found[1]
 
 
 def dotted(path: str) -> str:
@@ -44,12 +46,21 @@ def pin_number(symbol: Any) -> float:
     return guard_scalar(symbol)
 
 
-def checkpointed_body(graph: GraphModule, node: Node) -> GraphModule | None:
-    """The subgraph, if a node is Dynamo's stand-in for `torch.utils.checkpoint`."""
-    if getattr(node.target, "__name__", None) != "tag_activation_checkpoint":
+def _subgraph(graph: GraphModule, node: Node, operator_name: str) -> GraphModule | None:
+    if getattr(node.target, "__name__", None) != operator_name:
         return None
     body: GraphModule = getattr(graph, node.all_input_nodes[0].target)  # type: ignore[arg-type]
     return body
+
+
+def checkpointed_body(graph: GraphModule, node: Node) -> GraphModule | None:
+    """The subgraph, if a node is Dynamo's stand-in for `torch.utils.checkpoint`."""
+    return _subgraph(graph, node, "tag_activation_checkpoint")
+
+
+def nested_region(graph: GraphModule, node: Node) -> GraphModule | None:
+    """The subgraph, if a node calls a `nested_compile_region`. Its inputs follow two arguments."""
+    return _subgraph(graph, node, "invoke_subgraph")
 
 
 def is_usage_log(node: Node) -> bool:

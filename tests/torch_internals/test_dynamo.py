@@ -12,7 +12,7 @@ def test_a_backend_can_tell_the_weights_and_the_running_module():
 
     def backend(graph, inputs):
         paths = map(graphs.input_path, graph.graph.find_nodes(op="placeholder"))
-        seen["weights"] = {graphs.dotted(p) for p in paths if graphs.is_model_tensor(p)}
+        seen["weights"] = {graphs.dotted(p) for p in paths if graphs.held_as(p)}
         seen["module"] = dynamo.running_module()
         return graph
 
