@@ -125,7 +125,39 @@ def test_padding_and_the_future_never_reach_a_result():
     assert torch.equal(before, after)
 
 
-def test_an_offset_common_to_all_keys_costs_no_accuracy():
+LARGE_KEYS = {
+    "a common offset": lambda k: k + 40 * torch.randn(k.shape[-1]),
+    "an offset from some key on": lambda k: k + 40 * (torch.arange(70) > 9)[:, None],
+}
+
+
+@pytest.mark.parametrize(
+    "spelling", ["causal", "padding", "bias", "window", "grouped", "one query", "filled"]
+)
+def test_large_keys_cost_no_accuracy_under_any_mask(spelling):
     q, k, v, keep, bias = operands()
-    model, inputs = module_of(SPELLINGS["padding"]), (q, k + 30 * torch.randn(32), v, keep, bias)
+    model = module_of(SPELLINGS[spelling])
+    for enlarge in LARGE_KEYS.values():
+        inputs = q, enlarge(k), v, keep, bias
+        assert error(compiled(model)(*inputs), model(*inputs)) < TOLERANCE["int8"]
+    assert [site.format for site in rewritten(model, "attention")] == ["int8"]
+
+
+@pytest.mark.usefixtures("each_isa")
+def test_a_query_gets_the_same_bits_whatever_precision_its_neighbours_need():
+    q, k, v, keep, bias = operands(queries=70)
+    model = module_of(SPELLINGS["causal"])
+    loud = torch.rand(70) < 0.4
+    mixed = torch.where(loud[:, None], 20 * q, q)
+    quiet, result = (compiled(model)(x, k, v, keep, bias) for x in (q, mixed))
+    assert torch.equal(result[:, :, ~loud], quiet[:, :, ~loud])
+    expected = model(mixed, k, v, keep, bias)
+    assert error(result[:, :, loud], expected[:, :, loud]) < 0.005
+
+
+def test_large_products_under_a_soft_cap_cost_no_accuracy():
+    q, k, v, keep, bias = operands()
+    # The large channels of each side meet zeros, so the scores stay under the cap.
+    q[..., 0], q[..., 1], k[..., 0], k[..., 1] = 100, 0, 0, 100
+    model, inputs = module_of(SPELLINGS["soft cap"]), (q, k, v, keep, bias)
     assert error(compiled(model)(*inputs), model(*inputs)) < TOLERANCE["int8"]

@@ -58,10 +58,7 @@ def test_paged_attention_matches_attention_on_the_stored_values(dtype, size):
         query = torch.randn(2, heads, tokens, size)
         keep = torch.arange(700) <= cache[3].view(2, 1, 1, 1) + torch.arange(-tokens, 0)[:, None]
         expected = F.scaled_dot_product_attention(query, keys, values, keep, enable_gqa=True)
-        # Over 8-bit pages the queries and weights may be bfloat16.
-        assert error(ops.paged_attention(query, *cache), expected) < (
-            5e-3 if dtype.itemsize == 1 else 1e-5
-        )
+        assert error(ops.paged_attention(query, *cache), expected) < 1e-5
 
 
 @pytest.mark.usefixtures("each_isa")
@@ -80,7 +77,7 @@ def test_all_256_codes_convert_as_in_torch(dtype):
     exact = codes.float()[finite].sort().values
     for values in (exact, (exact[1:] + exact[:-1]) / 2):
         row = F.pad(values, (0, 256 - len(values)), value=torch.finfo(dtype).max)
-        ops.cache_append(*cache, *row.expand(2, 2, 2, 1, 256))
+        ops.cache_append(*cache, torch.zeros(2, 2, 1, 256), row.expand(2, 2, 1, 256))
         assert torch.equal(pages[rest[0][0, 0], 1, 1, 0, 0].float(), row.to(dtype).float())
 
 

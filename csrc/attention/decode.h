@@ -9,7 +9,7 @@
 namespace qcompile {
 namespace {
 
-template <class Dot, class Source>
+template <class Source>
 class DecodeAttention {
  public:
   using Job = AttentionJob<Source>;
@@ -17,11 +17,10 @@ class DecodeAttention {
   DecodeAttention(const Job& job, Workspace& workspace)
       : job_(job),
         workspace_(workspace),
-        direct_(job.source.has_runs()),
         depth_(round_up(job.depth, kSlab)),
         width_(round_up(job.width, kSlab)),
         staged_(workspace.take<float>(kPanelWidth * std::max(depth_, width_))),
-        queries_(workspace.take<char>(kRunRows * query_size())),
+        queries_(workspace.take<float>(kRunRows * depth_)),
         softmax_(job.step.soft_cap) {}
 
   void run() {
@@ -62,11 +61,8 @@ class DecodeAttention {
   }
 
  private:
-  using Element = typename Dot::Element;
   // One chunk's keys and values stay in the L2 cache, from their fetch to the last row's use.
   static constexpr Index kChunk = 256;
-
-  Index query_size() const { return depth_ * Element::kSize; }
 
   void attend(Index unit, Range rows, Index first_key, Gathered* gathered) {
     const Index sequence = job_.sequence_of(unit), head = job_.head_of(unit), count = rows.size();
@@ -82,14 +78,14 @@ class DecodeAttention {
       return run.data;
     };
     const auto kernels = [&](Side side) {
-      return run_kernels<Dot>(direct_ ? job_.source.type(side) : Type::float32, count);
+      return run_kernels(direct_ ? job_.source.type(side) : Type::float32, count);
     };
     alignas(kLine) float scales[2][kChunk];
     Run values[kChunk / kPanelWidth] = {};
     const auto score = kernels(kKey).score;
     for (Index i = 0; i < keys.size(); i += kPanelWidth) {
       const Run run = run_of(kKey, sequence, head, keys.begin + i, scales[kKey] + i);
-      score({run, depth_, queries_, query_size(), softmax_.scores[0] + i, sizeof softmax_.scores[0],
+      score({run, depth_, queries_, 4 * depth_, softmax_.scores[0] + i, sizeof softmax_.scores[0],
              ahead(kValue, keys.begin + i)});
     }
     const bool scaled = direct_ && size_of(job_.source.type(kKey)) == 1;
@@ -107,23 +103,26 @@ class DecodeAttention {
     for (Index i = 0; i < keys.size(); i += kPanelWidth) {
       const Run run = direct_ ? values[i / kPanelWidth]
                               : run_of(kValue, sequence, head, keys.begin + i, nullptr);
-      gather({run, width_, softmax_.weights[0] + i * Element::kSize, sizeof softmax_.weights[0],
-              gathered->values, 4 * width_, ahead(kKey, keys.end + i)});
+      gather({run, width_, reinterpret_cast<const float*>(softmax_.weights[0]) + i,
+              sizeof softmax_.weights[0], gathered->values, 4 * width_, ahead(kKey, keys.end + i)});
     }
   }
 
   void take_queries(Index unit, Range rows) {
     typename Job::Query queries[kRunRows];
     job_.list_queries(unit, rows, queries);
+    const Index sequence = job_.sequence_of(unit), head = job_.head_of(unit);
+    const bool rotated = job_.source.rotated(sequence, head);
+    direct_ = job_.source.has_runs(sequence, head);
     span_ = kNoKeys;
     for (Index r = 0; r < rows.size(); ++r) {
       masks_[r] = job_.mask_of(queries[r]);
       if (r == 0 || !job_.mask.same_for_all_heads() || queries[r].token != queries[r - 1].token)
         span_ = cover(span_, masks_[r].span());
-      std::fill(staged_ + job_.depth, staged_ + depth_, 0.f);
-      job_.queries(queries[r].sequence, queries[r].head, queries[r].token, staged_);
-      if (job_.source.rotated()) hadamard(staged_, staged_, job_.depth);
-      pack_run_query<Dot>(staged_, depth_, queries_ + r * query_size());
+      float* const query = queries_ + r * depth_;
+      std::fill(query + job_.depth, query + depth_, 0.f);
+      job_.queries(queries[r].sequence, queries[r].head, queries[r].token, query);
+      if (rotated) hadamard(query, query, job_.depth);
     }
     unit_ = unit;
     first_row_ = rows.begin;
@@ -141,7 +140,8 @@ class DecodeAttention {
     return run;
   }
 
-  // For heads that are no whole number of slabs, or still need their rotary embedding.
+  // For heads that are no whole number of slabs, have an anchor, or still need their rotary
+  // embedding.
   Run stage(Side side, Index sequence, Index head, Range tokens) const {
     const Index size = side == kKey ? job_.depth : job_.width,
                 slabs = side == kKey ? depth_ : width_;
@@ -155,16 +155,16 @@ class DecodeAttention {
 
   const Job& job_;
   Workspace& workspace_;
-  const bool direct_;
   const Index depth_;
   const Index width_;
   float* const staged_;
-  char* const queries_;
+  float* const queries_;
+  bool direct_ = false;
   Index unit_ = -1;
   Index first_row_ = 0;
   Range span_ = kNoKeys;
   MaskRow masks_[kRunRows];
-  SoftmaxTile<Dot> softmax_;
+  SoftmaxTile<Float32Dot> softmax_;
 };
 
 }  // namespace

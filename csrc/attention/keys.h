@@ -21,9 +21,9 @@ class DenseSource {
   Index size(Side side) const { return readers_[side].size; }
   Type type(Side side) const { return readers_[side].rows().type; }
   const std::int32_t* lengths() const { return nullptr; }
-  bool rotated() const { return false; }
+  bool rotated(Index, Index) const { return false; }
 
-  bool has_runs() const {
+  bool has_runs(Index, Index) const {
     return std::all_of(readers_, readers_ + 2, [](const HeadReader& reader) {
       return !reader.turns() && is_whole_slabs(reader.size);
     });

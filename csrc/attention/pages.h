@@ -5,8 +5,8 @@
 #include <stdexcept>
 #include <string>
 
+#include "attention/anchor.h"
 #include "attention/keys.h"
-#include "simd/quantize.h"
 
 namespace qcompile {
 namespace {
@@ -31,8 +31,12 @@ class PagedSource {
   Index size(Side) const { return pages_.head_size; }
   Type type(Side) const { return pages_.type; }
   const std::int32_t* lengths() const { return lengths_; }
-  bool rotated() const { return pages_.type == Type::int8 && pages_.head_size % 16 == 0; }
-  bool has_runs() const { return is_whole_slabs(pages_.head_size); }
+  bool rotated(Index sequence, Index head) const {
+    return rotates(anchor_of(sequence, head).has_value());
+  }
+  bool has_runs(Index sequence, Index head) const {
+    return is_whole_slabs(pages_.head_size) && !anchor_of(sequence, head);
+  }
 
   QCOMPILE_INLINE Run run(Side side, Index sequence, Index head, Range tokens) const {
     const Slot first = slot(side, sequence, head, tokens.begin);
@@ -42,38 +46,52 @@ class PagedSource {
   void read_run(Side side, Index sequence, Index head, Range tokens, float* rows) const {
     const Index size = pages_.head_size, padded = round_up(size, 16);
     const Run from = run(side, sequence, head, tokens);
-    with_element(from.type, [&](auto element) {
+    const auto anchor = anchor_of(sequence, head);
+    with_element(anchor && side == kKey ? Type::int8 : from.type, [&](auto element) {
       using Element = decltype(element);
       for (Index t = 0; t < from.count; ++t) {
-        const float scale = from.scales ? from.scales[t] : 1.f;
+        const float scale = from.scales ? std::abs(from.scales[t]) : 1.f;
         for (Index i = 0; i < padded; i += kLanes) {
           write(rows + t * padded + i,
                 load<Element>(from.data + t * from.stride + i * Element::kSize, size - i) * scale);
         }
       }
     });
+    for (Index i = 0; anchor && i < padded; i += kLanes) {
+      const Floats first = side == kKey ? anchor->key(i) : anchor->value(i);
+      for (Index t = 0; t < from.count; ++t) {
+        float* const at = rows + t * padded + i;
+        if (tokens.begin + t == 0) {
+          write(at, first);
+        } else if (from.scales[t] < 0) {
+          write(at, read<Floats>(at) + first);
+        }
+      }
+    }
     std::fill(rows + tokens.size() * padded, rows + kPanelWidth * padded, 0.f);
   }
 
-  // Overwrites `values`, which are padded with zeros.
+  // Overwrites `key` and `value`, which are padded with zeros. A sequence's first token must be
+  // written before the others.
   template <class Element>
-  void write_token(Side side, Index sequence, Index head, Index token, float* values) const {
+  void write_token(Index sequence, Index head, Index token, float* key, float* value) const {
     const Index size = pages_.head_size;
-    const Slot at = slot(side, sequence, head, token);
-    float inverse = 1.f;
-    if constexpr (Element::kSize == 1) {
-      const bool turn = side == kKey && rotated();
-      if (turn) hadamard(values, values, size);
-      Ints peak = {};
-      for (Index i = 0; i < size; i += kLanes)
-        peak = max(peak, magnitude_bits(read<Floats>(values + i)));
-      const float step = step_for(bit_cast<float>(max_lanes(peak)), Element::kLargest);
-      inverse = 1.f / step;
-      *at.scale = turn ? step / rotation_block(size) : step;
+    const Slot key_slot = slot(kKey, sequence, head, token),
+               value_slot = slot(kValue, sequence, head, token);
+    const bool is_anchor = scales_ && token == 0 && Anchor::is_wanted(key, size);
+    const auto anchor = token > 0 ? anchor_of(sequence, head) : std::nullopt;
+    if (rotates(is_anchor || anchor)) {
+      hadamard(key, key, size);
+      const float inverse = 1.f / key_block(size);
+      for (Index i = 0; i < size; i += kLanes) write(key + i, read<Floats>(key + i) * inverse);
     }
-    for (Index i = 0; i < size; i += kLanes) {
-      store<Element>(at.data + i * Element::kSize, size - i, read<Floats>(values + i) * inverse);
+    if (is_anchor) return Anchor(key_slot, value_slot, size).write(key, value);
+    if (anchor) {
+      write_near(*anchor, key, key_slot);
+    } else {
+      write_row<Element>(key, key_slot);
     }
+    write_row<Element>(value, value_slot);
   }
 
   // Callers fill the table and the lengths at run time, so only here can they be checked.
@@ -97,10 +115,40 @@ class PagedSource {
   }
 
  private:
-  struct Slot {
-    char* data;
-    float* scale;
-  };
+  bool rotates(bool anchored) const {
+    return (anchored || pages_.type == Type::int8) && key_block(pages_.head_size) > 1;
+  }
+
+  std::optional<Anchor> anchor_of(Index sequence, Index head) const {
+    if (!scales_ || lengths_[sequence] == 0) return std::nullopt;
+    const Slot key = slot(kKey, sequence, head, 0);
+    if (!(*key.scale < 0)) return std::nullopt;
+    return Anchor(key, slot(kValue, sequence, head, 0), pages_.head_size);
+  }
+
+  template <class Element>
+  void write_row(const float* values, Slot to) const {
+    const Index size = pages_.head_size;
+    float inverse = 1.f;
+    if constexpr (Element::kSize == 1) {
+      *to.scale = step_for(peak_of(values, size), Element::kLargest);
+      inverse = 1.f / *to.scale;
+    }
+    for (Index i = 0; i < size; i += kLanes)
+      store<Element>(to.data + i * Element::kSize, size - i, read<Floats>(values + i) * inverse);
+  }
+
+  // Stores a key less the anchor, if that is the smaller of the two.
+  void write_near(const Anchor& anchor, float* key, Slot to) const {
+    const Index size = pages_.head_size;
+    const auto difference = [&](Index i) { return read<Floats>(key + i) - anchor.key(i); };
+    Ints peak = {};
+    for (Index i = 0; i < size; i += kLanes) peak = max(peak, magnitude_bits(difference(i)));
+    const bool is_near = bit_cast<float>(max_lanes(peak)) < peak_of(key, size);
+    for (Index i = 0; is_near && i < size; i += kLanes) write(key + i, difference(i));
+    write_row<Int8>(key, to);
+    if (is_near) *to.scale = -*to.scale;
+  }
 
   QCOMPILE_INLINE Slot slot(Side side, Index sequence, Index head, Index token) const {
     const Index page = table_[sequence * table_stride_ + token / pages_.page_size];
@@ -138,23 +186,30 @@ void check_pages(const Program& program, const Frame& frame) {
 }
 
 void run_step(const AppendStep& step, const Frame& frame) {
-  const HeadReader readers[] = {{step.key, frame}, {step.value, frame}};
+  const HeadReader keys(step.key, frame), values(step.value, frame);
   const PagedSource cache(step.pages, frame);
   const Index heads = step.pages.heads;
   Workspace workspace;
-  float* values = workspace.take<float>(readers[kKey].padded);
-  with_element(step.pages.type, [&](auto element) {
-    const Range tasks = frame.team.share(frame.tokens() * heads);
-    for (Index task = tasks.begin; task < tasks.end; ++task) {
-      const Index token = task % frame.length, head = task / frame.length % heads,
-                  sequence = task / frame.length / heads;
-      const Index past = cache.lengths()[sequence] - frame.length;
-      for (const Side side : {kKey, kValue}) {
-        readers[side](sequence, head, token, values);
-        cache.write_token<decltype(element)>(side, sequence, head, past + token, values);
+  float *const key = workspace.take<float>(keys.padded), *const value =
+                                                             workspace.take<float>(values.padded);
+  const auto append = [&](Range tokens) {
+    with_element(step.pages.type, [&](auto element) {
+      const Range tasks = frame.team.share(frame.sequences * heads * tokens.size());
+      for (Index task = tasks.begin; task < tasks.end; ++task) {
+        const Index token = tokens.begin + task % tokens.size(),
+                    head = task / tokens.size() % heads, sequence = task / tokens.size() / heads;
+        const Index past = cache.lengths()[sequence] - frame.length;
+        keys(sequence, head, token, key);
+        values(sequence, head, token, value);
+        cache.write_token<decltype(element)>(sequence, head, past + token, key, value);
       }
-    }
-  });
+    });
+  };
+  if (size_of(step.pages.type) > 1 || frame.length == 1) return append({0, frame.length});
+  // The first token may be an anchor, which the others read.
+  append({0, 1});
+  frame.team.wait();
+  append({1, frame.length});
 }
 
 }  // namespace

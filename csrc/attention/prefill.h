@@ -3,54 +3,12 @@
 #pragma once
 
 #include "attention/job.h"
-#include "linear/int8_panels.h"
+#include "attention/scores.h"
 
 namespace qcompile {
 namespace {
 
-struct Int8Scores {
-  using KeyDot = Int8Dot;
-  using ValueDot = HalfDot;
-  static constexpr int kElementSize = 1;
-
-  static Index panel_size(Index depth) { return int8_panel_size(depth); }
-  static void pack_keys(float* rows, Index depth, char* panel) {
-    pack_int8_panel(rows, depth, panel);
-  }
-
-  // Returns the factor that the query's scores still need.
-  static QCOMPILE_INLINE float pack_query(float* row, Index depth, char* to) {
-    const float step = step_for(rotate(row, row, depth).peak, Int8::kLargest);
-    round_left(row, depth, step, to);
-    return step;
-  }
-
-  static QCOMPILE_INLINE Floats read_sums(const float* sums, const char* panels, Index depth,
-                                          Index key) {
-    return Dequantizer::at(panels, depth, key)(sums);
-  }
-};
-
-struct FloatScores {
-  using KeyDot = Float32Dot;
-  using ValueDot = Float32Dot;
-  static constexpr int kElementSize = 4;
-
-  static Index panel_size(Index depth) { return (depth + 1) * kLine; }
-  static void pack_keys(float* rows, Index depth, char* panel) {
-    for (Index column = 0; column < kPanelWidth; ++column)
-      set_column(panel, column, rows + column * depth, depth);
-  }
-  static float pack_query(float* row, Index depth, char* to) {
-    std::memcpy(to, row, 4 * depth);
-    return 1;
-  }
-  static QCOMPILE_INLINE Floats read_sums(const float* sums, const char*, Index, Index) {
-    return read<Floats>(sums);
-  }
-};
-
-template <class Scores, class Source>
+template <class ValueDot, class Source>
 class PrefillAttention {
  public:
   using Job = AttentionJob<Source>;
@@ -58,14 +16,11 @@ class PrefillAttention {
   PrefillAttention(const Job& job, Workspace& workspace)
       : job_(job),
         padded_keys_(round_up(job.key_length, kPanelWidth)),
-        panel_size_(Scores::panel_size(job.depth)),
-        query_size_(job.depth * Scores::kElementSize),
-        key_rows_(workspace.take<float>(padded_keys_ * job.depth)),
-        keys_(workspace.take<char>(padded_keys_ / kPanelWidth * panel_size_)),
+        keys_(job.step, padded_keys_, job.depth, workspace),
         values_(job.key_length, job.width, workspace),
         shared_(workspace.take<std::int32_t>(padded_keys_)),
         staged_(workspace.take<float>(kBlock * std::max(job.depth, job.width))),
-        queries_(workspace.take<char>(kBlock * query_size_)),
+        codes_(workspace.take<char>(kBlock * job.depth)),
         sums_(workspace.take<float>(kBlock * job.width)),
         softmax_(job.step.soft_cap) {}
 
@@ -90,18 +45,16 @@ class PrefillAttention {
   static constexpr Index kBlock = 48;
 
   void pack_head(Index sequence, Index head) {
-    const Index depth = job_.depth, end = job_.mask.length(sequence);
+    const Index end = job_.mask.length(sequence);
     for (Index key = 0; key < end; key += kPanelWidth) {
-      float* rows = key_rows_ + key * depth;
+      float* rows = keys_.row(key);
       job_.source.read_run(kKey, sequence, head, job_.run_at(sequence, key), rows);
-      if (job_.source.rotated()) rotate_rows(rows);
+      if (job_.source.rotated(sequence, head)) rotate_rows(rows);
       job_.source.read_run(kValue, sequence, head, job_.run_at(sequence, key), staged_);
       values_.set_run(key, staged_);
     }
     if (job_.step.quantized && job_.step.soft_cap == 0) center_keys(sequence, head);
-    for (Index key = 0; key < end; key += kPanelWidth) {
-      Scores::pack_keys(key_rows_ + key * depth, depth, keys_ + key / kPanelWidth * panel_size_);
-    }
+    keys_.pack(end);
   }
 
   void rotate_rows(float* rows) const {
@@ -121,7 +74,7 @@ class PrefillAttention {
     if (shared_count_ == 0) return;
     const Index depth = job_.depth, keys = job_.mask.length(sequence);
     const std::int32_t* const shared = shared_;
-    for (float* column = key_rows_; column < key_rows_ + depth; column += kLanes) {
+    for (float* column = keys_.row(0); column < keys_.row(1); column += kLanes) {
       Floats sum = {};
       for (Index key = 0; key < keys; ++key)
         sum += Floats(read<Ints>(column + key * depth) & shared[key]);
@@ -142,9 +95,8 @@ class PrefillAttention {
     for (Index r = 0; r < count; ++r) job_.output_of(queries[r]).prefetch();
     Range span = {};
     for (Index r = 0; r < count; ++r) {
-      factors_[r] = Scores::pack_query(staged_ + r * depth, depth, queries_ + r * query_size_) *
-                    job_.step.scale;
       masks_[r] = job_.mask_of(queries[r]);
+      prepared_[r] = keys_.prepare(staged_ + r * depth, masks_[r], codes_ + r * depth);
       if (r == 0 || !heads_share_mask || queries[r].token != queries[r - 1].token)
         span = masks_[r].span();
       spans[r / kTileRows] = cover(r % kTileRows == 0 ? kNoKeys : spans[r / kTileRows], span);
@@ -163,39 +115,45 @@ class PrefillAttention {
     for (Index r = 0; r < count; ++r) job_.finish(queries[r], gathered_[r]);
   }
 
+  // Neighbours of one precision share a product.
+  void multiply_tile(Range rows, Range keys) {
+    constexpr Index kStride = sizeof softmax_.scores[0];
+    for (Index first = rows.begin, end = first; first < rows.end; first = end) {
+      const bool rounded = prepared_[first].rounded;
+      while (end < rows.end && prepared_[end].rounded == rounded) ++end;
+      float* const sums = softmax_.scores[first - rows.begin];
+      if (rounded) {
+        keys_.multiply_codes(codes_ + first * job_.depth, end - first, keys, sums, kStride);
+      } else {
+        keys_.multiply_floats(staged_ + first * job_.depth, end - first, keys, sums, kStride);
+      }
+    }
+  }
+
   void attend_tile(Range rows, Range keys) {
-    multiply_across<typename Scores::KeyDot, Mode::plain>(
-        rows.size(), keys.size() / kPanelWidth,
-        {queries_ + rows.begin * query_size_, query_size_,
-         keys_ + keys.begin / kPanelWidth * panel_size_, panel_size_, query_size_ / 4,
-         softmax_.scores, sizeof softmax_.scores[0]});
+    multiply_tile(rows, keys);
     for (Index r = rows.begin; r < rows.end; ++r) {
-      softmax_.weigh(
-          r - rows.begin, keys, masks_[r], gathered_[r], job_.width,
-          [factor = factors_[r], panels = keys_, depth = job_.depth](const float* sums, Index key) {
-            return Scores::read_sums(sums, panels, depth, key) * factor;
-          });
+      keys_.with_scores(prepared_[r], [&](auto score) {
+        softmax_.weigh(r - rows.begin, keys, masks_[r], gathered_[r], job_.width, score);
+      });
     }
     softmax_.gather(rows.size(), keys, values_, sums_ + rows.begin * job_.width);
   }
 
   const Job& job_;
   const Index padded_keys_;
-  const Index panel_size_;
-  const Index query_size_;
-  float* const key_rows_;
-  char* const keys_;
-  const ValuePanels<typename Scores::ValueDot> values_;
+  KeyPanels keys_;
+  const ValuePanels<ValueDot> values_;
   std::int32_t* const shared_;
   float* const staged_;
-  char* const queries_;
+  char* const codes_;
   float* const sums_;
   Index shared_sequence_ = -1;
   Index shared_count_ = 0;
-  float factors_[kBlock];
+  KeyPanels::Query prepared_[kBlock];
   MaskRow masks_[kBlock];
   Gathered gathered_[kBlock];
-  SoftmaxTile<typename Scores::ValueDot> softmax_;
+  SoftmaxTile<ValueDot> softmax_;
 };
 
 }  // namespace

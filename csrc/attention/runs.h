@@ -1,4 +1,5 @@
 // Products of a few queries with a run of keys or values, read where they lie, in their own type.
+// They are in float32: a query in bfloat16 would blur the scores of large keys.
 #pragma once
 
 #include "simd/tile.h"
@@ -30,53 +31,18 @@ constexpr int kRunRows = kLanes == 16 ? 4 : 3;
 struct RunProduct {
   Run run;
   Index size;
-  const char* left;
+  const float* left;
   Index left_stride;
   float* results;
   Index results_stride;
   const char* ahead;  // A run to fetch meanwhile.
 
+  QCOMPILE_INLINE const float* left_row(int row) const { return left + row * left_stride / 4; }
   QCOMPILE_INLINE float* result(int row) const { return results + row * results_stride / 4; }
 };
 
-// Whether bfloat16 holds every value of a type.
-constexpr bool fits_bfloat16(Type type) { return type != Type::float32 && type != Type::float16; }
-
-// Two vectors as the words of a product. For HalfDot they are bfloat16 values already.
-template <class Dot>
-struct WordPair {
-  static constexpr int kCount = 2 / Dot::kPerWord;
-  Ints words[kCount];
-
-  QCOMPILE_INLINE WordPair(Floats a, Floats b) {
-    if constexpr (kCount == 1) {
-      words[0] = Ints(Words(a) >> 16 | Words(b));
-    } else {
-      words[0] = Ints(a);
-      words[1] = Ints(b);
-    }
-  }
-
-  // Adds the products with as many words at `left`, which `splat` or `read` makes into vectors.
-  template <class Left>
-  QCOMPILE_INLINE Floats dot(Floats sum, Left left) const {
-    for (int i = 0; i < kCount; ++i) sum = Dot::dot(sum, left(i), words[i]);
-    return sum;
-  }
-};
-
-// Lays a query out in the order in which `score_run` pairs a key's channels.
-template <class Dot>
-QCOMPILE_INLINE void pack_run_query(const float* query, Index size, char* to) {
-  for (Index i = 0; i < size; i += Dot::kPerWord * kLanes, to += sizeof(Ints)) {
-    Floats values[Dot::kPerWord];
-    std::memcpy(values, query + i, sizeof values);
-    write(to, Dot::words(values));
-  }
-}
-
 // Each query's products with 16 keys.
-template <class Dot, class Element, int kRows>
+template <class Element, int kRows>
 void score_run(const RunProduct& given) {
   constexpr int kKeys = 4;
   const RunProduct product = given;
@@ -84,19 +50,18 @@ void score_run(const RunProduct& given) {
   for (int first = 0; first < kPanelWidth; first += kKeys) {
     Floats sums[kRows][kKeys] = {};
     for (Index i = 0; i < product.size; i += kSlab) {
-      const char* const queries = product.left + i * Dot::Element::kSize;
 #pragma GCC unroll 4
       for (int k = 0; k < kKeys; ++k) {
         const Index at = product.run.offset(first + k) + i * Element::kSize;
         for (int b = 0; b < kSlab * Element::kSize; b += kCacheLine)
           __builtin_prefetch(product.ahead + at + b, 0, 2);
         const char* const key = product.run.data + at;
-        const WordPair<Dot> pair(Element::load(key), Element::load(key + kLanes * Element::kSize));
+        const Floats low = Element::load(key), high = Element::load(key + kLanes * Element::kSize);
 #pragma GCC unroll 4
         for (int r = 0; r < kRows; ++r) {
-          sums[r][k] = pair.dot(sums[r][k], [&](int w) {
-            return read<Ints>(queries + r * product.left_stride + w * sizeof(Ints));
-          });
+          const float* const query = product.left_row(r) + i;
+          sums[r][k] = fma(read<Floats>(query), low, sums[r][k]);
+          sums[r][k] = fma(read<Floats>(query + kLanes), high, sums[r][k]);
         }
       }
     }
@@ -111,7 +76,7 @@ void score_run(const RunProduct& given) {
 }
 
 // Adds 16 values to each query's sums, by that query's weights.
-template <class Dot, class Element, int kRows>
+template <class Element, int kRows>
 void gather_run(const RunProduct& given) {
   const RunProduct product = given;
   for (Index i = 0; i < product.size; i += kSlab) {
@@ -119,23 +84,17 @@ void gather_run(const RunProduct& given) {
 #pragma GCC unroll 8
     for (int s = 0; s < 2 * kRows; ++s)
       sums[s / 2][s % 2] = read<Floats>(product.result(s / 2) + i + s % 2 * kLanes);
-    for (int k = 0; k < kPanelWidth; k += 2) {
-      const char* const weights = product.left + k * Dot::Element::kSize;
+#pragma GCC unroll 2
+    for (int k = 0; k < kPanelWidth; ++k) {
 #pragma GCC unroll 2
       for (int v = 0; v < 2; ++v) {
-        const auto value = [&](int token) {
-          const Index at = product.run.offset(token) + (i + v * kLanes) * Element::kSize;
-          if (v * kLanes * Element::kSize % kCacheLine == 0)
-            __builtin_prefetch(product.ahead + at, 0, 2);
-          return Element::load(product.run.data + at);
-        };
-        const WordPair<Dot> pair(value(k), value(k + 1));
+        const Index at = product.run.offset(k) + (i + v * kLanes) * Element::kSize;
+        if (v * kLanes * Element::kSize % kCacheLine == 0)
+          __builtin_prefetch(product.ahead + at, 0, 2);
+        const Floats value = Element::load(product.run.data + at);
 #pragma GCC unroll 4
-        for (int r = 0; r < kRows; ++r) {
-          sums[r][v] = pair.dot(sums[r][v], [&](int w) {
-            return splat(read<std::int32_t>(weights + r * product.left_stride + 4 * w));
-          });
-        }
+        for (int r = 0; r < kRows; ++r)
+          sums[r][v] = fma(splat(read<float>(product.left_row(r) + k)), value, sums[r][v]);
       }
     }
 #pragma GCC unroll 8
@@ -149,14 +108,14 @@ struct RunKernels {
   void (*gather)(const RunProduct&);
 };
 
-template <class Dot, int kRows = kRunRows>
+template <int kRows = kRunRows>
 RunKernels run_kernels(Type type, Index rows) {
   if constexpr (kRows > 1) {
-    if (rows < kRows) return run_kernels<Dot, kRows - 1>(type, rows);
+    if (rows < kRows) return run_kernels<kRows - 1>(type, rows);
   }
   return with_element(type, [](auto element) {
     using Element = decltype(element);
-    return RunKernels{score_run<Dot, Element, kRows>, gather_run<Dot, Element, kRows>};
+    return RunKernels{score_run<Element, kRows>, gather_run<Element, kRows>};
   });
 }
 

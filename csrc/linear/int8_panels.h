@@ -38,17 +38,14 @@ struct Dequantizer {
   }
 };
 
-// Packs 16 rows of `depth` floats, overwriting them.
-inline void pack_int8_panel(float* rows, Index depth, char* panel) {
+// Packs 16 rows of `depth` floats, and leaves them rotated.
+inline std::array<Spread, kPanelWidth> pack_int8_panel(float* rows, Index depth, char* panel) {
   char* const scales = panel + depth * kPanelWidth;
-  Ints peaks[kPanelVectors];
+  std::array<Spread, kPanelWidth> spreads;
+  for (int column = 0; column < kPanelWidth; ++column)
+    spreads[column] = rotate(rows + column * depth, rows + column * depth, depth);
   for (int column = 0; column < kPanelWidth; ++column) {
-    float* row = rows + column * depth;
-    peaks[column / kLanes][column % kLanes] = bit_cast<std::int32_t>(rotate(row, row, depth).peak);
-  }
-  for (int column = 0; column < kPanelWidth; ++column) {
-    const float step =
-        step_for(bit_cast<float>(peaks[column / kLanes][column % kLanes]), Int8::kLargest);
+    const float step = step_for(spreads[column].peak, Int8::kLargest);
     const float inverse = 1.f / step;
     const float* row = rows + column * depth;
     for (Index i = 0; i < depth; i += kLanes) {
@@ -65,6 +62,7 @@ inline void pack_int8_panel(float* rows, Index depth, char* panel) {
     }
     write(scales + kLine + lane, Words(sums) * std::uint32_t(-128));
   }
+  return spreads;
 }
 
 // Reads a weight's rows from `first` on, padding them with zeros to 16 rows of `depth`.

@@ -13,15 +13,10 @@ void attend(const AttentionStep& step, const Source& source, const Frame& frame)
   const AttentionJob<Source> job(step, source, frame);
   Workspace workspace;
   // Packing the keys pays only once they serve more than a tile of queries.
-  if (frame.length == 1 || job.rows <= kTileRows) {
-    const bool rounds = step.quantized || size_of(source.type(kKey)) == 1;
-    if (rounds && source.has_runs() && fits_bfloat16(source.type(kKey)) &&
-        fits_bfloat16(source.type(kValue)))
-      return DecodeAttention<HalfDot, Source>(job, workspace).run();
-    return DecodeAttention<Float32Dot, Source>(job, workspace).run();
-  }
-  if (step.quantized) return PrefillAttention<Int8Scores, Source>(job, workspace).run();
-  PrefillAttention<FloatScores, Source>(job, workspace).run();
+  if (frame.length == 1 || job.rows <= kTileRows)
+    return DecodeAttention<Source>(job, workspace).run();
+  if (step.quantized) return PrefillAttention<HalfDot, Source>(job, workspace).run();
+  PrefillAttention<Float32Dot, Source>(job, workspace).run();
 }
 
 void run_step(const AttentionStep& step, const Frame& frame) {

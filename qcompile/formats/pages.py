@@ -1,25 +1,35 @@
 """A paged cache of keys and values: [page, layer, key or value, head, token, channel].
 
 8-bit pages have a float32 scale per token and head. A table gives each sequence's pages in order.
+`anchors` says how they hold large keys.
 """
 
 import torch
 from torch import Tensor
 
+from . import anchors
+from .anchors import Rows
 from .int8 import step_for
-from .rotation import block_size, hadamard
+from .rotation import hadamard, key_block
 
 DTYPES = {"int8": torch.int8, "fp8_e4m3": torch.float8_e4m3fn, "fp8_e5m2": torch.float8_e5m2}
 """By the value of `kv_cache_dtype`."""
 
 
-def has_rotated_keys(pages: Tensor) -> bool:
-    """Keys have outlier channels, which cost a fixed step much and a floating one nothing."""
-    return pages.dtype is torch.int8 and pages.shape[-1] % 16 == 0
+def _takes_anchors(pages: Tensor) -> bool:
+    """XLA cannot read float8 as bytes."""
+    return pages.dtype is torch.int8 or pages.device.type != "xla"
 
 
-def _encode(x: Tensor, dtype: torch.dtype, rotated: bool, unscaled: bool) -> tuple[Tensor, Tensor]:
-    x = hadamard(x.float()) if rotated else x.float()
+def _recast(rows: Rows, dtype: torch.dtype) -> Rows:
+    return rows if rows.codes.dtype is dtype else Rows(rows.codes.view(dtype), rows.scales)
+
+
+def _rotate(keys: Tensor) -> Tensor:
+    return keys if key_block(keys.shape[-1]) == 1 else hadamard(keys)
+
+
+def _encode(x: Tensor, dtype: torch.dtype, unscaled: bool) -> Rows:
     largest = (torch.finfo if dtype.is_floating_point else torch.iinfo)(dtype).max
     steps = step_for(x, largest)
     if unscaled:
@@ -27,7 +37,24 @@ def _encode(x: Tensor, dtype: torch.dtype, rotated: bool, unscaled: bool) -> tup
         steps = torch.where((steps <= 1) & (steps >= 2**-10 / largest), 1, steps)
     exact = (x * steps.reciprocal()).clamp(-largest, largest)
     codes = (exact if dtype.is_floating_point else exact.round()).to(dtype)
-    return codes, steps.squeeze(-1) / (block_size(x.shape[-1]) if rotated else 1)
+    return Rows(codes, steps)
+
+
+def _decode(rows: Rows) -> Tensor:
+    return rows.codes.float() * rows.scales
+
+
+def _rows_at(
+    pages: Tensor, scales: Tensor, layer: int, page: Tensor, place: Tensor
+) -> tuple[Rows, Rows]:
+    """Keys and values of [sequences, tokens, heads, size]."""
+    # Older releases of torch cannot index float8.
+    source = pages.view(torch.int8) if pages.is_cpu else pages
+    keys, values = (
+        Rows(source[page, layer, side, :, place], scales[page, layer, side, :, place, None])
+        for side in (0, 1)
+    )
+    return _recast(keys, pages.dtype), _recast(values, pages.dtype)
 
 
 def _locate(pages: Tensor, table: Tensor, positions: Tensor) -> tuple[Tensor, Tensor]:
@@ -62,11 +89,56 @@ def append(
     """
     positions = lengths[:, None] + torch.arange(-key.shape[2], 0, device=pages.device)
     page, place = _locate(pages, table, positions)
-    for side, x in enumerate((key.transpose(1, 2), value.transpose(1, 2))):
-        if scales is not None:
-            x, steps = _encode(x, pages.dtype, side == 0 and has_rotated_keys(pages), unscaled)
-            scales[page, layer, side, :, place] = steps
-        pages[page, layer, side, :, place] = x.to(pages.dtype)
+    key, value = key.transpose(1, 2), value.transpose(1, 2)
+    if scales is None:
+        for side, x in enumerate((key, value)):
+            pages[page, layer, side, :, place] = x.to(pages.dtype)
+        return
+    if key.shape[1] == 0:
+        return
+    first = _rows_at(pages, scales, layer, *_locate(pages, table, positions[:, :1] * 0))
+    is_first = (positions == 0)[..., None, None]
+    tokens = _encode_tokens(pages, key.float(), value.float(), first, is_first, unscaled)
+    for side, (codes, steps) in enumerate(tokens):
+        scales[page, layer, side, :, place] = steps.squeeze(-1)
+        pages[page, layer, side, :, place] = codes
+
+
+def _encode_tokens(
+    pages: Tensor, key: Tensor, value: Tensor, first: tuple[Rows, Rows], is_first: Tensor,
+    unscaled: bool,
+) -> tuple[Rows, Rows]:  # fmt: skip
+    """`first` is what the pages have for each sequence's first token, which may be among these."""
+    rotated = _rotate(key) / key_block(key.shape[-1])
+    keys = _encode(rotated if pages.dtype is torch.int8 else key, pages.dtype, unscaled)
+    values = _encode(value, pages.dtype, unscaled)
+    if not _takes_anchors(pages):
+        return keys, values
+    starts, new = is_first[:, :1], anchors.encode(rotated[:, :1], value[:, :1])
+    is_anchored = torch.where(starts, anchors.is_wanted(key[:, :1]), first[0].scales < 0)
+    anchor_key, anchor_value = (
+        a.where(starts, _recast(b, torch.int8)) for a, b in zip(new, first, strict=True)
+    )
+    later = anchors.encode_near(rotated, anchors.decode(anchor_key, anchor_value)[0])
+    keys = anchor_key.where(is_first, later).where(is_anchored, _recast(keys, torch.int8))
+    values = anchor_value.where(is_anchored & is_first, _recast(values, torch.int8))
+    return _recast(keys, pages.dtype), _recast(values, pages.dtype)
+
+
+def _decode_tokens(pages: Tensor, keys: Rows, values: Rows) -> tuple[Tensor, Tensor]:
+    """Takes whole sequences."""
+    if not _takes_anchors(pages):
+        return _decode(keys), _decode(values)
+    first = [_recast(Rows(x.codes[:, :1], x.scales[:, :1]), torch.int8) for x in (keys, values)]
+    anchor_key, anchor_value = anchors.decode(*first)
+    is_anchored = first[0].scales < 0
+    positions = torch.arange(keys.codes.shape[1], device=pages.device)
+    is_anchor = is_anchored & (positions == 0)[:, None, None]
+    later = anchors.decode_near(_recast(keys, torch.int8), anchor_key)
+    key = _rotate(torch.where(is_anchor, anchor_key, later))
+    if pages.dtype is not torch.int8:
+        key = torch.where(is_anchored, key, _decode(keys))
+    return key, torch.where(is_anchor, anchor_value, _decode(values))
 
 
 def read(
@@ -77,15 +149,13 @@ def read(
     positions = torch.arange(length, device=pages.device)
     exists = positions < lengths[:, None]
     page, place = _locate(pages, table, positions * exists)
-
-    def read_side(side: int) -> Tensor:
-        # Older releases of torch cannot index float8.
-        source = pages if scales is None or not pages.is_cpu else pages.view(torch.int8)
-        x = source[page * exists, layer, side, :, place]
-        x = x if x.dtype is pages.dtype else x.view(pages.dtype)
-        if scales is not None:
-            x = x.float() * scales[page * exists, layer, side, :, place, None]
-            x = hadamard(x) if side == 0 and has_rotated_keys(pages) else x
-        return torch.where(exists[..., None, None], x, 0).to(dtype).transpose(1, 2).contiguous()
-
-    return read_side(0), read_side(1)
+    page = page * exists
+    if scales is None:
+        sides = pages[page, layer, 0, :, place], pages[page, layer, 1, :, place]
+    else:
+        sides = _decode_tokens(pages, *_rows_at(pages, scales, layer, page, place))
+    key, value = (
+        torch.where(exists[..., None, None], x, 0).to(dtype).transpose(1, 2).contiguous()
+        for x in sides
+    )
+    return key, value

@@ -16,6 +16,14 @@ def block_size(channels: int) -> int:
     return math.gcd(channels, 128)
 
 
+def key_block(head_size: int) -> int:
+    """How many channels of a cached int8 key are rotated together.
+
+    Keys have outlier channels, which cost a fixed step much and a floating one nothing.
+    """
+    return block_size(head_size) if head_size % 16 == 0 else 1
+
+
 def hadamard(x: Tensor) -> Tensor:
     """Multiplies each block of the last dimension by the Hadamard matrix of ones and minus ones.
 

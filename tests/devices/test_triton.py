@@ -24,7 +24,9 @@ DEVICE = device_for(KERNELS["triton_w8a8"])
 def test_paged_attention_matches_float_attention_on_the_stored_values(dtype, tokens, size, masking):
     cache = torch.zeros(9, 2, 2, 2, 16, size, dtype=dtype), torch.zeros(9, 2, 2, 2, 16)
     cache += torch.randperm(8).view(2, 4).int(), torch.tensor([50, 50]).int(), 1
-    pages.append(*cache, torch.randn(2, 2, 50, size), torch.randn(2, 2, 50, size))
+    # The second head's first token is an anchor.
+    offsets = torch.randn(2, 1, size) * torch.tensor([0, 30])[:, None, None]
+    pages.append(*cache, torch.randn(2, 2, 50, size) + offsets, torch.randn(2, 2, 50, size))
     query, scores = torch.randn(2, 6, tokens, size), Scores(size**-0.5)
     causal = torch.arange(50) <= torch.arange(50 - tokens, 50)[:, None]
     if masking == "bias and cap":

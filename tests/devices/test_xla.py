@@ -67,7 +67,10 @@ def test_new_lengths_in_a_bucket_compile_nothing():
 def test_paged_attention_matches_the_cpus(dtype):
     cache = torch.zeros(9, 2, 2, 2, 16, 32, dtype=dtype), torch.zeros(9, 2, 2, 2, 16)
     cache += torch.randperm(8).view(2, 4).int(), torch.tensor([50, 33]).int()
-    torch.ops.qcompile.cache_append(*cache, 1, *torch.randn(2, 2, 2, 33, 32))
+    states = torch.randn(2, 2, 2, 33, 32)
+    # The second sequence starts here, and its first head gets an anchor if XLA can read one.
+    states[0, 1, 0] += 30 * torch.randn(32) * (dtype is torch.int8)
+    torch.ops.qcompile.cache_append(*cache, 1, *states)
     query = torch.randn(2, 6, 3, 32)
     expected = torch.ops.qcompile.paged_attention(query, *cache, 1)
     result = torch.ops.qcompile.paged_attention(*(x.to(XLA) for x in (query, *cache)), 1)

@@ -8,7 +8,6 @@ import torch
 import triton
 from torch import Tensor
 
-from ...formats import pages as paged
 from ...formats import rotation
 from ...formats.format import parse_format
 from . import programs
@@ -102,16 +101,15 @@ def paged_attention(
     batch, tokens, heads, size = query.shape
     key_heads, page_size = pages.shape[3:5]
     y = query.new_empty(query.shape)
-    q = rotation.hadamard(query.float()) if paged.has_rotated_keys(pages) else query.contiguous()
     masks = [x if x is None else x.expand(batch, heads, tokens, length) for x in (bias, keep)]
     launch(
         programs.attend, (batch * key_heads, triton.cdiv(tokens * heads // key_heads, 16)),
-        q, pages[:, layer].view(torch.int8), scales[:, layer], table.contiguous(),
+        query.contiguous(), pages[:, layer].view(torch.int8), scales[:, layer], table.contiguous(),
         lengths.contiguous(), *masks, y, pages.stride(0), scales.stride(0), len(pages),
         table.shape[1], *((0,) * 4 if x is None else x.stride() for x in masks), tokens, length,
         scale, soft_cap, fill, key_heads, heads // key_heads, size,
-        max(triton.next_power_of_2(size), 16), page_size, _EXPONENT_BITS[pages.dtype],
-        causal, from_end, nan_if_empty, 16, 32,
+        max(triton.next_power_of_2(size), 16), rotation.key_block(size), page_size,
+        _EXPONENT_BITS[pages.dtype], causal, from_end, nan_if_empty, 16, 32,
     )  # fmt: skip
     return y
 

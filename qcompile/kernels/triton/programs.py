@@ -135,14 +135,28 @@ def _read_page(at: tl.tensor, inside: tl.tensor, EXPONENT: tl.constexpr) -> tl.t
 
 
 @triton.jit
+def _read_anchor(
+    key: tl.tensor, value: tl.tensor, key_step: tl.tensor, value_step: tl.tensor, inside: tl.tensor,
+    BLOCK: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:  # fmt: skip
+    """As `formats.anchors.decode`."""
+    size = key_step * key_step * BLOCK
+    levels = tl.where(size >= 0.25, 16, tl.where(size >= 0.125, 8, tl.where(size >= 0.03125, 4, 2)))
+    shared = tl.load(value, inside, 0).to(tl.int32)
+    low = shared & (levels - 1)
+    fine = tl.load(key, inside, 0).to(tl.float32) + low / levels
+    return fine * -key_step, (shared - low + (levels - 1) * 0.5) * value_step
+
+
+@triton.jit
 def attend(
     query: tl.tensor, pages: tl.tensor, scales: tl.tensor, table: tl.tensor, lengths: tl.tensor,
     bias: tl.tensor, keep: tl.tensor, y: tl.tensor, page_stride: tl.tensor, scale_stride: tl.tensor,
     page_count: tl.tensor, table_width: tl.tensor, bias_strides: tl.tensor, keep_strides: tl.tensor,
     tokens: tl.tensor, longest: tl.tensor, scale: tl.tensor, soft_cap: tl.tensor, fill: tl.tensor,
     HEADS: tl.constexpr, GROUP: tl.constexpr, SIZE: tl.constexpr, PADDED: tl.constexpr,
-    PAGE: tl.constexpr, EXPONENT: tl.constexpr, CAUSAL: tl.constexpr, FROM_END: tl.constexpr,
-    NAN_IF_EMPTY: tl.constexpr, M: tl.constexpr, N: tl.constexpr,
+    BLOCK: tl.constexpr, PAGE: tl.constexpr, EXPONENT: tl.constexpr, CAUSAL: tl.constexpr,
+    FROM_END: tl.constexpr, NAN_IF_EMPTY: tl.constexpr, M: tl.constexpr, N: tl.constexpr,
 ) -> None:  # fmt: skip
     """M queries of one key head, over N keys at a time. The heads of a group are rows."""
     sequence, key_head = tl.program_id(0).to(tl.int64) // HEADS, tl.program_id(0) % HEADS
@@ -154,6 +168,23 @@ def attend(
     ends = tl.full((M,), 0, tl.int32) + length
     if CAUSAL:
         ends = ends - (tokens - 1 - token) if FROM_END else tl.minimum(ends, token + 1)
+
+    home = tl.load(table + sequence * table_width, tl.minimum(length, table_width) > 0, -1)
+    home = home.to(tl.int64)
+    first_codes = pages + home * page_stride + key_head * PAGE * SIZE + channel
+    first_steps = scales + home * scale_stride + key_head * PAGE
+    key_step = tl.load(first_steps, (home >= 0) & (home < page_count), 0.0)
+    anchored = key_step < 0
+    anchor_count = tl.where(anchored, 1, 0)
+    anchor_key, anchor_value = _read_anchor(
+        first_codes, first_codes + HEADS * PAGE * SIZE, key_step,
+        tl.load(first_steps + HEADS * PAGE, anchored, 0.0), channel < anchor_count * SIZE, BLOCK,
+    )  # fmt: skip
+    if EXPONENT == 0 or anchored:
+        blocks = tl.reshape(q, (M * PADDED // BLOCK, BLOCK))
+        q = tl.reshape(_hadamard(blocks, M * PADDED // BLOCK, BLOCK), (M, PADDED))
+    # The tensor cores keep 11 bits of a query, which is too few beside a large offset.
+    anchor_scores = tl.sum(q * anchor_key, 1)
 
     peak, total = tl.full((M,), float("-inf"), tl.float32), tl.zeros((M,), tl.float32)
     sums = tl.zeros((M, PADDED), tl.float32)
@@ -168,8 +199,13 @@ def attend(
             pages + (page * page_stride + slot * SIZE)[:, None] + channel,
             scales + page * scale_stride + slot,
         )
-        keys = _read_page(codes, inside, EXPONENT)
-        scores = tl.dot(q, tl.trans(keys)) * tl.load(steps, exists, 0.0)[None, :]
+        is_anchor, key_steps = key < anchor_count, tl.load(steps, exists, 0.0)
+        if anchored:
+            keys = _read_page(codes, inside & (key > 0)[:, None], 0)
+        else:
+            keys = _read_page(codes, inside, EXPONENT)
+        scores = tl.dot(q, tl.trans(keys)) * tl.abs(key_steps)[None, :]
+        scores += tl.where((key_steps < 0)[None, :], anchor_scores[:, None], 0.0)
         if soft_cap != 0:
             scores = soft_cap * (2.0 * tl.sigmoid(2.0 * scores / soft_cap) - 1.0)
         seen = exists[None, :] & (key[None, :] < ends[:, None])
@@ -186,9 +222,12 @@ def attend(
         shift = tl.where(higher == float("-inf"), 0.0, higher)
         weights, decay = tl.exp(scores - shift[:, None]), tl.exp(peak - shift)
         total, peak = total * decay + tl.sum(weights, 1), higher
+        sums = sums * decay[:, None]
+        if first < anchor_count:
+            sums += tl.sum(tl.where(is_anchor[None, :], weights, 0.0), 1)[:, None] * anchor_value
         weights *= tl.load(steps + HEADS * PAGE, exists, 0.0)[None, :]
-        values = _read_page(codes + HEADS * PAGE * SIZE, inside, EXPONENT)
-        sums = sums * decay[:, None] + tl.dot(weights, values)
+        values = _read_page(codes + HEADS * PAGE * SIZE, inside & ~is_anchor[:, None], EXPONENT)
+        sums += tl.dot(weights, values)
         first += N
     if not NAN_IF_EMPTY:
         total = tl.where(total == 0, 1.0, total)
