@@ -3,7 +3,6 @@
 import functools
 import logging
 import warnings
-import weakref
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -25,9 +24,11 @@ from .torch_internals.dynamo import (
     let_dynamo_trace_encoder_layers,
     reset_with_dynamo,
     running_module,
+    supervise_running_compile,
 )
 from .torch_internals.graphs import open_sizes_allowed
 from .weights.binding import Binder
+from .weights.notes import set_note
 from .weights.records import Record
 
 FindModel = Callable[[], nn.Module | None]
@@ -88,6 +89,16 @@ def set_log_level(config: Config) -> None:
             logger.addHandler(logging.StreamHandler())
 
 
+def _note_recompile_limit() -> None:
+    if (model := running_module()) is not None:
+        set_note(
+            model,
+            "graph limit",
+            "New kinds of call run in float, because torch.compile has reached its limit of "
+            "graphs. qcompile.compile needs fewer and allows more.",
+        )
+
+
 class NamedBackend:
     """What `torch.compile(backend="qcompile")` finds."""
 
@@ -112,6 +123,7 @@ class NamedBackend:
         if config.disable:
             return as_written(module)
         set_log_level(config)
+        supervise_running_compile(_note_recompile_limit)
         return compile_graph(module, inputs, config, running_module, mode)
 
     def reset(self) -> None:
@@ -125,8 +137,9 @@ class ModelBackend:
 
     __name__ = "qcompile"
 
-    def __init__(self, model: nn.Module, config: Config) -> None:
-        self._model = weakref.ref(model)
+    def __init__(self, model: FindModel, config: Config) -> None:
+        """Dynamo keeps a backend for good, so `model` must hold only a weak reference."""
+        self._model = model
         self._config = config
 
     def __call__(self, module: GraphModule, inputs: list[Any]) -> Callable[..., Any]:

@@ -129,6 +129,13 @@ def test_the_first_image_size_is_fixed_and_one_more_graph_serves_all_others():
     assert graphs == [1, 1, 2, 2, 2]
 
 
+def test_a_first_image_may_come_under_force_eager():
+    model = qcompile.compile(Apply(lambda m, image: m.layer(image), layer=nn.Linear(64, 64)))
+    image = torch.randn(2, 3, 64, 64)
+    expected = as_written(model, image)
+    assert 0 < error(model(image), expected) < INT8_ERROR
+
+
 def test_more_graphs_than_dynamos_limit_stay_quantized():
     model = qcompile.compile(mlp())
     for rank in range(10):
@@ -142,6 +149,19 @@ def test_a_return_to_eager_is_announced(monkeypatch):
     model(torch.randn(64))
     with pytest.warns(UserWarning, match="runs in float"):
         model(torch.randn(2, 64))
+    assert "limit of graphs" in str(qcompile.explain(model))
+
+
+def test_hooks_that_used_up_the_graphs_take_the_limit_with_them(monkeypatch):
+    monkeypatch.setattr(tracing, "GRAPH_LIMIT", 2)
+    model, x, seen = qcompile.compile(mlp()), torch.randn(5, 64), []
+    hook = model[1].register_forward_hook(lambda *_: seen.append(str(seen)))
+    with pytest.warns(UserWarning, match="runs in float"):
+        [model(x) for _ in range(3)]
+    hook.remove()
+    assert "limit of graphs" in str(qcompile.explain(model))
+    assert error(model(x), as_written(model, x)) > 0
+    assert "limit of graphs" not in str(qcompile.explain(model))
 
 
 def test_sixteen_cold_threads_compile_one_graph():
@@ -183,6 +203,45 @@ def test_layers_after_a_graph_break_keep_their_names_and_weights():
     qcompile.compile(model, skip="layers.1")
     assert error(model(x), as_written(model, x)) < INT8_ERROR
     assert sorted(site.name for site in rewritten(model)) == ["layers.0.fc", "layers.2.fc"]
+
+
+class Tagger(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.gru, self.head = nn.GRU(8, 64, batch_first=True), nn.Linear(64, 64)
+
+    def forward(self, x, lengths):
+        packed = nn.utils.rnn.pack_padded_sequence(x, lengths, batch_first=True)
+        return self.head(nn.utils.rnn.pad_packed_sequence(self.gru(packed)[0], batch_first=True)[0])
+
+
+@pytest.mark.parametrize("in_a_list", [False, True])
+def test_a_head_after_a_packed_gru_is_quantized(in_a_list):
+    inputs = torch.randn(3, 7, 8), torch.tensor([7, 4, 2])
+    # Dynamo remembers what it gave up on, so the second model meets a different Dynamo.
+    for _ in range(2):
+        model = Tagger().eval()
+        if in_a_list:
+            model = Apply(lambda m, *inputs: m.all[0](*inputs), all=nn.ModuleList([model]))
+        expected = model(*inputs)
+        assert 0 < error(qcompile.compile(model)(*inputs), expected) < INT8_ERROR
+        assert [site.name.rpartition(".")[2] for site in rewritten(model)] == ["head"]
+
+
+def test_torchs_own_layers_in_a_loop_that_dynamo_gives_up_on_are_quantized():
+    def until_small(m, x):
+        for layer in m.layers:
+            if (x := layer(x)).abs().max().item() < 1e-9:
+                break
+        return x
+
+    model = Apply(until_small, layers=nn.ModuleList([nn.Linear(64, 64), mlp(), nn.Linear(64, 64)]))
+    attributes, x = [set(vars(part)) for part in model.modules()], torch.randn(5, 64)
+    expected = model(x)
+    assert error(qcompile.compile(model)(x), expected) < INT8_ERROR
+    assert qcompile.explain(model).coverage == 1
+    assert torch.equal(copy.deepcopy(model)(x), model(x))
+    assert [set(vars(part)) for part in qcompile.uncompile(model).modules()] == attributes
 
 
 def test_forked_workers_do_not_hang():

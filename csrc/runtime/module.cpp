@@ -8,6 +8,7 @@
 #include <omp.h>
 #include <pthread.h>
 
+#include "runtime/snapshot.h"
 #include "runtime/targets.h"
 
 namespace nb = nanobind;
@@ -109,4 +110,5 @@ NB_MODULE(_native, m) {
           },
           release_gil);
   m.def("targets", targets);
+  m.def("sweep", snapshot::sweep);
 }

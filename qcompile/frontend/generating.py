@@ -139,9 +139,6 @@ class GeneratingForward(CompiledForward):
             return ()
         return len(own.layers), shape[1], shape[3]
 
-    def _original(self, name: str) -> Any:
-        return getattr(type(self.module), name).__get__(self.module)
-
     def _get_logits_processor(self, *args: Any, **kwargs: Any) -> Any:
         processors = self._original("_get_logits_processor")(*args, **kwargs)
         return type(processors)(map(min_length.faster, processors))

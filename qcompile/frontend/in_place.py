@@ -12,8 +12,9 @@ from ..kernels.registry import all_kernels
 from ..kernels.selection import check_kernel_names
 from ..torch_internals.dynamo import unwrap
 from ..weights.calibrated import Calibration
+from ..weights.notes import forget_notes
 from ..weights.records import Record
-from .forward import CompiledForward, is_compiled
+from .forward import CompiledForward, compiled_forward, has_matrices
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -29,8 +30,9 @@ def compile(model: Model, **options: Any) -> Model:
     _remove_forwards(module)
     if not config.disable:
         set_log_level(config)
+        paths = {part: path for path, part in module.named_modules()}
         for part in dict.fromkeys(_entry_points(module)):
-            _forward_type(part)(part, module, config, vars(part).get("forward")).install()
+            _forward_type(part)(part, module, config, paths[part]).install()
     return model
 
 
@@ -45,18 +47,19 @@ def uncompile(model: Model) -> Model:
 
 def config_of(model: nn.Module) -> Config:
     """The options that a model is compiled with or last ran under, or else the defaults."""
-    if is_compiled(model):
-        config: Config = vars(model)["forward"].config
-        return config
+    if (forward := compiled_forward(model)) is not None:
+        return forward.config
     records = Record.of(model)
     return records[-1].planner.config if records else Config()
 
 
 def _remove_forwards(module: nn.Module) -> None:
-    if any(map(is_compiled, module.modules())):
+    forwards = list(filter(None, map(compiled_forward, module.modules())))
+    if forwards:
         Record.forget(module)
-    for part in filter(is_compiled, module.modules()):
-        vars(part)["forward"].remove()
+    for forward in forwards:
+        forward.remove()
+    forget_notes(module)
 
 
 def _forward_type(module: nn.Module) -> type[CompiledForward]:
@@ -83,7 +86,5 @@ def _entry_points(module: nn.Module) -> Iterator[nn.Module]:
     Layers in a list are only ever called by their owner. Inside a traced call a part is inlined.
     """
     yield module
-    for child in module.children():
-        has_matrix = any(parameter.dim() == 2 for parameter in child.parameters())
-        if has_matrix and not isinstance(child, nn.ModuleList | nn.Embedding):
-            yield from _entry_points(child)
+    for child in filter(has_matrices, module.children()):
+        yield from _entry_points(child)

@@ -1,39 +1,39 @@
 """A function compiled for any shape, with each graph compiled once however many threads call."""
 
 import builtins
-import contextlib
 import threading
 import types
-import warnings
-from collections.abc import Callable, Iterator
-from contextvars import ContextVar
-from typing import Any
+from collections.abc import Callable
+from typing import Any, Protocol
 
 from torch import Tensor
 
-from ..torch_internals.dynamo import Shortcut, compile_with_gate, fitting_graph, is_whole, shortcut
+from ..torch_internals.dynamo import (
+    Outcome,
+    compile_with_gate,
+    is_forced_eager,
+    is_whole,
+    may_call_directly,
+    never_start_at,
+)
+from .shortcuts import Shortcut, Shortcuts
 
 GRAPH_LIMIT = 128
 """Well above what batch sizes of 1, modes, thread counts and adapters multiply up to."""
 
 
-_loop: ContextVar[dict["Traced", tuple[object, Shortcut | None]] | None] = ContextVar(
-    "loop", default=None
-)
-"""Within `unchanged_model`: each function's last graph, and the shortcut to it."""
+class Owner(Protocol):
+    def as_written(self, /, *args: Any, **kwargs: Any) -> Any:
+        """The function to trace."""
 
+    def on_float_call(self, reason: str) -> None:
+        """The function is about to run as written."""
 
-@contextlib.contextmanager
-def unchanged_model(is_sure: bool) -> Iterator[None]:
-    """A promise that only the traced calls themselves change the model, apart from weights' values.
+    def on_graph_break(self) -> None:
+        """Some of the function is about to run as Python, between graphs."""
 
-    Checking every module on every call takes a third as long as decoding a small model's token.
-    """
-    token = _loop.set({} if is_sure else None)
-    try:
-        yield
-    finally:
-        _loop.reset(token)
+    def on_graph_limit(self) -> None:
+        """Calls that no graph fits run as written from now on."""
 
 
 class _Retry(Exception):
@@ -65,47 +65,49 @@ def _entry(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str
 
 
 class Traced:
-    """Calls `function(*args, **kwargs)` through Dynamo. Only a call that compiles takes a lock."""
+    """Calls a function through Dynamo. Only a call that compiles takes a lock."""
 
-    def __init__(self, backend: Any, label: str, dynamic: bool) -> None:
+    def __init__(self, owner: Owner, backend: Any, label: str, dynamic: bool) -> None:
+        self._owner = owner
+        self._function = owner.as_written
+        # All models share its code, and so would share its limit of graphs.
+        never_start_at(self._function, nor_below=False)
         # Dynamo keeps graphs on the code object, and this one lives and dies with the model.
         self._code = _entry.__code__.replace(co_name=label)
-        scope = {"__name__": __name__, "__builtins__": builtins, "_is_image": _is_image}
-        self._entry = types.FunctionType(self._code, scope)
-        self._is_whole = True
+        self._scope: dict[str, Any] = {
+            "__name__": __name__,
+            "__builtins__": builtins,
+            "_is_image": _is_image,
+            "_first_image_size": (),
+        }
+        self._thread = thread = threading.local()
 
+        # Dynamo keeps this for good, so it must not refer to the model.
         def compile_graph(module: Any, inputs: Any) -> Any:
-            self._is_whole &= is_whole(module)
+            thread.is_whole = is_whole(module)
             return backend(module, inputs)
 
         vars(compile_graph)["reset"] = backend.reset
-        self._compiled = compile_with_gate(
-            self._entry, compile_graph, self._gate, GRAPH_LIMIT, dynamic
-        )
+        entry = types.FunctionType(self._code, self._scope)
+        self._compiled = compile_with_gate(entry, compile_graph, self._gate, GRAPH_LIMIT, dynamic)
+        self._shortcuts = Shortcuts()
         self._lock = threading.Lock()
         self._compiling: int | None = None
         self._cold_calls = 0
-        self._seen = threading.local()
 
-    def __call__(
-        self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
-    ) -> Any:
-        if (loop := _loop.get()) is not None and self._is_whole:
-            arguments = {"function": function, "args": args, "kwargs": kwargs}
-            last, known = loop.get(self, (None, None))
-            if known is not None and known.fits(arguments):
-                return known.run(**arguments)
-            # A graph that fits twice in a row leaves the model as it expects to find it.
-            graph = fitting_graph(self._code, arguments)
-            repeats = graph is not None and graph is last
-            loop[self] = graph, shortcut(graph, self._entry, "function") if repeats else None
+    def __call__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        arguments = {"function": self._function, "args": args, "kwargs": kwargs}
+        if may_call_directly() and (shortcut := self._shortcuts.find(arguments)):
+            return shortcut.run(self._function, args, kwargs)
+        if is_forced_eager():
+            self._owner.on_float_call("torch's stance was force_eager")
         while True:
             if self._compiling not in (None, threading.get_ident()):
                 with self._lock:
                     pass
-            self._seen.cold_calls = self._cold_calls
+            self._thread.cold_calls = self._cold_calls
             try:
-                return self._compiled(function, args, kwargs)
+                return self._compiled(self._function, args, kwargs)
             except _Retry:
                 continue
             finally:
@@ -115,22 +117,32 @@ class Traced:
                     self._compiling = None
                     self._lock.release()
 
-    def _gate(self, frame: Any, compile_frame: Callable[[], bool]) -> None:
-        code = frame.f_code
-        is_entry = code is self._code
-        if is_entry and self._compiling != threading.get_ident():
+    def _gate(self, frame: Any, compile_frame: Callable[[], Outcome]) -> None:
+        if frame.f_code is self._code:
+            is_over_limit = self._compile_entry(dict(frame.f_locals), compile_frame).is_over_limit
+        else:
+            # A part's `forward` that Dynamo gives up on goes on to the part's own graphs.
+            is_part = frame.f_globals.get("__package__") == __package__
+            is_over_limit = compile_frame().is_over_limit and not is_part
+        if is_over_limit:
+            self._owner.on_graph_limit()
+
+    def _compile_entry(
+        self, arguments: dict[str, Any], compile_frame: Callable[[], Outcome]
+    ) -> Outcome:
+        if self._compiling != threading.get_ident():
             self._lock.acquire()
-            if self._seen.cold_calls != self._cold_calls:
+            if self._thread.cold_calls != self._cold_calls:
                 self._lock.release()
                 raise _Retry
             self._compiling = threading.get_ident()
-            values = *frame.f_locals["args"], *frame.f_locals["kwargs"].values()
-            for image in filter(_is_image, values):
-                self._entry.__globals__.setdefault("_first_image_size", tuple(image.shape[2:]))
-        if not compile_frame() and is_entry:
-            warnings.warn(
-                f"qcompile: {code.co_name} runs in float for calls like this one, because Dynamo "
-                f"could not trace it or it has {GRAPH_LIMIT} graphs. "
-                "TORCH_LOGS=recompiles,graph_breaks says why.",
-                stacklevel=1,
-            )
+        for image in filter(_is_image, (*arguments["args"], *arguments["kwargs"].values())):
+            if not self._scope["_first_image_size"]:
+                self._scope["_first_image_size"] = tuple(image.shape[2:])
+        self._thread.is_whole = False
+        outcome = compile_frame()
+        if outcome.code is not None and self._thread.is_whole:
+            self._shortcuts.add(Shortcut(outcome, self._scope), arguments)
+        elif not outcome.is_over_limit:
+            self._owner.on_graph_break()
+        return outcome

@@ -56,7 +56,7 @@ def explain(model: Any) -> Report:
         if weight in quantized or naming.is_weight_matrix(model, names[weight][0], tensor)
     }
     unseen = [
-        _unseen(names[weight][0], matrices[weight], records)
+        _unseen(model, names[weight][0], matrices[weight], records)
         for weight in matrices
         if weight not in quantized
     ]
@@ -104,22 +104,15 @@ def _site(
     )
 
 
-def _unseen(name: str, weight: Tensor, records: list[Record]) -> Site:
-    reason = "no graph has seen it used as a linear layer's weight"
+def _unseen(model: nn.Module, name: str, weight: Tensor, records: list[Record]) -> Site:
+    kind, reason = "linear", "no graph has seen it used as a linear layer's weight"
     for record in records:
         if record.planner.reason_to_leave and any(used() is weight for used in record.inputs):
             reason = record.planner.reason_to_leave
-    name = naming.site_name("linear", name)
-    return Site(
-        name,
-        "linear",
-        None,
-        {ALL: reason},
-        "float",
-        tuple(weight.shape),
-        weight.nbytes,
-        weight.nbytes,
-    )
+    if naming.is_convolution(model, name, weight):
+        kind, reason = "convolution", "no kernel takes convolutions"
+    name, size = naming.site_name("linear", name), weight.nbytes
+    return Site(name, kind, None, {ALL: reason}, "float", tuple(weight.shape), size, size)
 
 
 def _notes(model: nn.Module, records: list[Record]) -> list[str]:
@@ -131,6 +124,8 @@ def _notes(model: nn.Module, records: list[Record]) -> list[str]:
         glob for device in sorted(devices) for glob in planner.config.for_device(device).skip
     )
     notes = [f'skip="{glob}" matches no module' for glob in naming.unmatched(model, globs)]
+    if planner.reason_to_leave:
+        notes.append(f"The latest graph ran in float, because {planner.reason_to_leave}.")
     if any(known.is_stale for known in map(Calibration.of, model.modules()) if known):
         notes.append(STALE)
     return notes + _bound(records[-1])

@@ -9,7 +9,10 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import nn
-from torch.fx import GraphModule
+from torch.fx import GraphModule, _symbolic_trace
+
+_frames: Any = torch._C._dynamo.eval_frame
+_Action, _Strategy = _frames._FrameAction, _frames._FrameExecStrategy
 
 
 @functools.cache
@@ -37,14 +40,19 @@ def is_torch_compiled(model: Any) -> bool:
     return any(hasattr(method, "_torchdynamo_orig_callable") for method in methods)
 
 
+def _stack() -> Iterator[FrameType]:
+    frame: FrameType | None = sys._getframe()
+    while frame is not None:
+        yield frame
+        frame = frame.f_back
+
+
 def running_module() -> nn.Module | None:
     """The module that the outermost `torch.compile` on this thread's stack was applied to."""
     found = None
-    frame: FrameType | None = sys._getframe()
-    while frame is not None:
+    for frame in _stack():
         if frame.f_code.co_name == "compile_wrapper":
             found = unwrap(frame.f_locals.get("fn"))
-        frame = frame.f_back
     return found if isinstance(found, nn.Module) else None
 
 
@@ -60,16 +68,41 @@ def reset_with_dynamo(backend: Any) -> None:
     torch._dynamo.eval_frame.cached_backends[id(backend)] = backend
 
 
-def hooks_ever_added() -> int:
-    return torch.utils.hooks.RemovableHandle.next_id
-
-
 def forward_hooks(model: nn.Module) -> tuple[int, ...]:
     """The ids of the hooks that a graph of this model's forward would have traced."""
     inner = [module for module in model.modules() if module is not model]
     tables = [table for m in inner for table in (m._forward_hooks, m._forward_pre_hooks)]
     tables += [nn.modules.module._global_forward_hooks, nn.modules.module._global_forward_pre_hooks]
     return tuple(key for table in tables for key in table)
+
+
+def other_tracer() -> str | None:
+    """What watches or transforms this thread's operators, and so must see the model's own."""
+    if torch._C._len_torch_dispatch_stack():
+        return "a dispatch mode, such as a FLOP counter"
+    if torch._C._are_functorch_transforms_active():
+        return "a torch.func transform, such as vmap"
+    if torch._C._is_tracing():
+        return "torch.jit.trace"
+    if _symbolic_trace._is_fx_tracing_flag and not torch.compiler.is_compiling():
+        return "torch.fx"
+    return None
+
+
+def is_forced_eager() -> bool:
+    return bool(torch._dynamo.eval_frame._stance.stance == "force_eager")
+
+
+def never_start_at(function: Callable[..., Any], nor_below: bool) -> None:
+    """Dynamo may inline the function, but starts no graph there, `nor_below` in what it calls."""
+    below = _Action.SKIP if nor_below else _Action.DEFAULT
+    _frames.set_code_exec_strategy(function.__code__, _Strategy(_Action.SKIP, below))
+
+
+def is_torchs_own(module: nn.Module) -> bool:
+    """Dynamo traces such a module's `forward` only as a part of its caller."""
+    code = getattr(type(module).forward, "__code__", None)
+    return code is not None and bool(torch._dynamo.trace_rules.check(code))
 
 
 @contextlib.contextmanager
@@ -81,10 +114,18 @@ def _tracing_for_any_shape(graph_limit: int) -> Iterator[None]:
         "specialize_float": True,
         "recompile_limit": graph_limit,
         "accumulated_recompile_limit": sys.maxsize,
+        # By default Dynamo sees neither a new hook nor a weight that changed its type in place.
+        "skip_nnmodule_hook_guards": False,
+        "skip_tensor_guards_with_matching_dict_tags": False,
+        "record_runtime_overhead": False,
     }
-    # Otherwise any side effect in a checkpoint leaves all of it to eager. Older releases lack it.
-    if hasattr(torch._dynamo.config, name := "skip_fwd_side_effects_in_bwd_under_checkpoint"):
-        settings[name] = True
+    newer_settings = {
+        # Otherwise any side effect in a checkpoint leaves all of it to eager.
+        "skip_fwd_side_effects_in_bwd_under_checkpoint": True,
+        # As part of the tree, these guards can go into a snapshot.
+        "use_lamba_guard_for_object_aliasing": False,
+    }
+    settings |= {k: v for k, v in newer_settings.items() if hasattr(torch._dynamo.config, k)}
     # Sizes that happen to be equal in the first call must not be assumed equal in the next.
     with (
         torch._dynamo.config.patch(settings),
@@ -93,16 +134,37 @@ def _tracing_for_any_shape(graph_limit: int) -> Iterator[None]:
         yield
 
 
+class Outcome(NamedTuple):
+    """Of compiling a frame."""
+
+    code: CodeType | None
+    """What runs in the frame's place while `guards` pass. None if the frame runs as written."""
+    guards: Any
+    is_over_limit: bool
+
+
+def _outcome(result: Any) -> Outcome:
+    if (guarded := result.guarded_code) is None:
+        return Outcome(None, None, result.frame_exec_strategy.cur_action == _Action.RUN_ONLY)
+    return Outcome(guarded.code, guarded.guard_manager, False)
+
+
+def _skip_once() -> Any:
+    """Under another tracer, Dynamo would give up on the frame's code for good."""
+    strategy = _Strategy(_Action.SKIP, _Action.SKIP)
+    return torch._dynamo.types.ConvertFrameReturn(strategy, apply_to_code=False)
+
+
 def compile_with_gate(
     function: Callable[..., Any],
     backend: Callable[..., Any],
-    gate: Callable[[Any, Callable[[], bool]], None],
+    gate: Callable[[Any, Callable[[], Outcome]], None],
     graph_limit: int,
     dynamic: bool,
 ) -> Callable[..., Any]:
     """`torch.compile`, calling `gate` only when no graph fits a frame.
 
-    The gate gets the frame and a function that compiles it, and says whether that worked.
+    The gate gets the frame and a function that compiles it.
     """
     import torch._dynamo
 
@@ -112,12 +174,14 @@ def compile_with_gate(
     convert = context.callback
 
     def on_miss(frame: Any, *args: Any) -> Any:
+        if other_tracer() is not None:
+            return _skip_once()
         results = []
 
-        def compile_frame() -> bool:
+        def compile_frame() -> Outcome:
             with _tracing_for_any_shape(graph_limit):
                 results.append(convert(frame, *args))
-            return results[0].guarded_code is not None
+            return _outcome(results[0])
 
         gate(frame, compile_frame)
         return results[0]
@@ -128,33 +192,65 @@ def compile_with_gate(
     return compiled
 
 
+def supervise_running_compile(on_limit: Callable[[], None]) -> None:
+    """Makes the `torch.compile` that is calling a backend now outlive a call under another tracer.
+
+    Dynamo asks a backend nothing before it gives up on a frame, so this changes the one object
+    that it does ask. `on_limit` is called when a frame has used up its graphs.
+    """
+    stock = torch._dynamo.convert_frame.CatchErrorsWrapper
+
+    class Supervised(stock):  # type: ignore[misc, valid-type]
+        def __call__(self, *args: Any) -> Any:
+            if other_tracer() is not None:
+                return _skip_once()
+            result = super().__call__(*args)
+            if _outcome(result).is_over_limit:
+                on_limit()
+            return result
+
+    for frame in _stack():
+        if frame.f_code is stock.__call__.__code__ and type(frame.f_locals["self"]) is stock:
+            frame.f_locals["self"].__class__ = Supervised
+
+
 def is_whole(graph: GraphModule) -> bool:
     """Whether tracing reached the end of the frame, with no graph break."""
     return not getattr(getattr(graph, "compile_subgraph_reason", None), "graph_break", True)
 
 
-def fitting_graph(code: CodeType, arguments: dict[str, Any]) -> Any:
-    """The guards of the graph that Dynamo would run for these arguments, if there is one."""
-    if torch._dynamo.eval_frame._stance.stance != "default":
-        return None
-    guards = (e.guard_manager for e in torch._dynamo.eval_frame._debug_get_cache_entry_list(code))
-    return next((guard for guard in guards if guard.check(arguments)), None)
+def is_dropped(guards: Any) -> bool:
+    """By `torch.compiler.reset()`, or because an object that the graph depends on has died."""
+    return guards.cache_entry is None
 
 
-class Shortcut(NamedTuple):
-    fits: Callable[[dict[str, Any]], bool]
-    run: Callable[..., Any]
-
-
-def shortcut(graph: Any, function: FunctionType, trusted: str) -> Shortcut | None:
-    """Calls a `fitting_graph` of a function, without the guards on globals or on one argument.
-
-    The guards on the other arguments, on shapes and on torch's modes remain.
-    """
-    code = graph.cache_entry.code
-    if any(name.startswith("__resume_at") for name in code.co_names):
-        return None
-    guards = graph.root.clone_manager(
-        lambda part: not part.get_source().startswith((f"L['{trusted}']", "G"))
+def may_call_directly() -> bool:
+    """Whether Dynamo's wrapper would do no more than run the code whose guards pass."""
+    stance = torch._dynamo.eval_frame._stance
+    return (
+        stance.backend is None
+        and stance.stance != "force_eager"
+        and _frames.get_eval_frame_callback() is None
     )
-    return Shortcut(guards.check, FunctionType(code, function.__globals__))
+
+
+def direct_call(code: CodeType, scope: dict[str, Any]) -> Callable[..., Any]:
+    """The code of a whole frame as a function, for use while `may_call_directly`."""
+    # Each graph comes in a wrapper that switches Dynamo off, as it already is.
+    graphs = {
+        name: scope[name]._torchdynamo_orig_callable
+        for name in code.co_names
+        if name.startswith("__compiled_fn")
+    }
+    function = FunctionType(code, scope | graphs)
+
+    def call(*args: Any) -> Any:
+        # A graph that raises does not leave the autocast or the transform that it has entered.
+        with torch._C._PreserveDispatchKeyGuard():
+            try:
+                return function(*args)
+            except BaseException:
+                torch._C._functorch.pop_dynamic_layer_stack_and_undo_to_depth(0)
+                raise
+
+    return call

@@ -62,15 +62,18 @@ def unmatched(model: nn.Module, globs: Iterable[str]) -> list[str]:
     return [glob for glob in globs if not any(matches(path, glob) for path in paths)]
 
 
+def is_convolution(model: nn.Module, name: str, tensor: Tensor) -> bool:
+    if tensor.dim() == 3:
+        return hasattr(holder(model, name), "kernel_size")
+    return tensor.dim() > 3 and (len(tensor) > 1 or hasattr(holder(model, name), "kernel_size"))
+
+
 def is_weight_matrix(model: nn.Module, name: str, tensor: Tensor) -> bool:
-    """Whether coverage counts it: a matrix or a stack of them, but no table and no convolution."""
-    if (
-        not isinstance(tensor, nn.Parameter)
-        or is_lookup_table(model, name)
-        or hasattr(holder(model, name), "kernel_size")
-    ):
+    """Whether coverage counts it: a matrix, a stack of them or a convolution's, but no table."""
+    if not isinstance(tensor, nn.Parameter) or is_lookup_table(model, name):
         return False
-    return tensor.dim() == 2 or (tensor.dim() == 3 and min(tensor.shape) > 1)
+    is_stack = tensor.dim() == 3 and min(tensor.shape) > 1
+    return tensor.dim() == 2 or is_stack or is_convolution(model, name, tensor)
 
 
 def warn_of_unmatched(model: nn.Module, globs: Iterable[str]) -> None:

@@ -1,7 +1,7 @@
 """What qcompile assumes of torch's private interfaces."""
 
 import torch
-from support import mlp
+from support import Apply, mlp
 from torch import nn
 
 from qcompile.torch_internals import dynamo, graphs
@@ -24,18 +24,22 @@ def test_a_backend_can_tell_the_weights_and_the_running_module():
     assert not dynamo.is_torch_compiled(model)
 
 
-def test_a_new_hook_is_noticed():
-    model, before = nn.Sequential(nn.ReLU()), dynamo.hooks_ever_added()
+def test_the_hooks_inside_a_model_are_listed():
+    model = nn.Sequential(nn.ReLU())
     hook = model[0].register_forward_hook(print)
-    assert dynamo.hooks_ever_added() > before
     assert dynamo.forward_hooks(model) == (hook.id,)
+
+
+def test_torchs_own_layers_are_told_from_the_users():
+    assert dynamo.is_torchs_own(nn.Linear(1, 1))
+    assert not dynamo.is_torchs_own(Apply(print))
 
 
 def test_the_gate_sees_only_misses():
     misses = []
 
     def gate(frame, compile_frame):
-        if compile_frame():
+        if compile_frame().code is not None:
             misses.append(frame.f_code.co_name)
 
     double = dynamo.compile_with_gate(lambda x: 2 * x, lambda graph, _: graph, gate, 8, True)
