@@ -1,6 +1,7 @@
 """Constants follow the weights, however those change."""
 
 import copy
+import ctypes
 import gc
 import weakref
 
@@ -112,11 +113,11 @@ def test_shared_memory_keeps_its_aliases():
     assert model[2].weight.is_shared()
 
 
-def test_refresh_sees_a_write_through_numpy(packed):
+def test_refresh_sees_a_write_through_a_raw_pointer(packed):
     model, x = qcompile.compile(mlp()), torch.randn(5, 64)
-    array = model[0].weight.detach().numpy()
+    pointer = model[0].weight.data_ptr()
     model(x)
-    array *= -1
+    ctypes.memset(pointer, 0, model[0].weight.nbytes // 2)
     qcompile.refresh(model)
     assert len(packed) == 3
     assert error(model(x), as_written(model, x)) < INT8_ERROR

@@ -1,9 +1,11 @@
-"""Where a tensor lies, whether it was written, and autograd's modes."""
+"""Where a tensor lies, who holds it, and autograd's modes."""
 
-from collections.abc import Callable
+import operator
+from collections.abc import Callable, Iterable, Iterator
 
 import torch
 from torch import Tensor, UntypedStorage
+from torch._subclasses.fake_tensor import FakeTensor
 
 
 def _address_by_storage(tensor: Tensor) -> int:
@@ -14,31 +16,22 @@ def _address_by_storage(tensor: Tensor) -> int:
 address: Callable[[Tensor], int] = getattr(Tensor, "const_data_ptr", _address_by_storage)
 """Like `data_ptr`, which would count as a write."""
 
-is_marked: Callable[[Tensor], bool] = torch._C._is_cow_tensor  # type: ignore[attr-defined]
-"""Whether nothing has asked for write access to a tensor's storage since `mark`."""
+version: Callable[[Tensor], int] = operator.attrgetter("_version")
+"""Rises after an in-place operation on a tensor or its views. Inference tensors have none."""
+
+tensor_uses: Callable[[Tensor], int] = Tensor._use_count  # type: ignore[attr-defined]
+"""One for Python, and one for each holder in C++, such as an operation that is under way."""
 
 
-def mark(tensor: Tensor) -> bool:
-    """Makes the storage copy-on-write, if it can be. With no clone left, no write copies."""
-    try:
-        torch._lazy_clone(tensor.detach())
-    except RuntimeError:
-        return False
-    return True
+def storage_uses(storages: Iterable[UntypedStorage]) -> Iterator[int]:
+    """For each storage, one for Python and one for each tensor on it."""
+    return map(torch._C._storage_Use_Count, map(operator.attrgetter("_cdata"), storages))
 
 
-def move_to_own_memory(tensor: Tensor) -> None:
-    """Gives the storage ordinary memory with the same bytes. Its tensors still alias."""
-    storage = tensor.untyped_storage()
-    if hasattr(storage, "_swap_data_ptr_"):
-        owned = torch.empty(0, dtype=torch.uint8, device=tensor.device).set_(storage).clone()
-        storage._swap_data_ptr_(owned.untyped_storage())
-    else:
-        tensor.data = tensor.data.clone()
-
-
-def unmark(storage: UntypedStorage) -> None:
-    storage.data_ptr()
+def forget_real_tensors(fakes: Iterable[object]) -> None:
+    """Tracing leaves weak references to the weights, which make `swap_tensors` fail."""
+    for mode in {fake.fake_mode for fake in fakes if isinstance(fake, FakeTensor)}:
+        mode.fake_tensor_converter.meta_converter.describer.lookup_tensor.clear()
 
 
 def has_forward_gradients() -> bool:

@@ -2,52 +2,74 @@
 
 import functools
 import logging
-import operator
 import weakref
 from collections.abc import Callable, Mapping, Sequence
 from contextvars import ContextVar
 from typing import Any
 
-import torch
-from torch import Tensor, nn
+from torch import Tensor, UntypedStorage, nn
 
 from ..compiler.planning import Plan, Planner
-from ..reports.explaining import explain
-from ..torch_internals.tensors import has_forward_gradients, local_shard, will_be_recomputed
+from ..passes.graph.values import example
+from ..torch_internals.tensors import (
+    forget_real_tensors,
+    has_forward_gradients,
+    local_shard,
+    will_be_recomputed,
+)
 from .calibrated import Calibration, calibrations
-from .marks import marks_for
+from .notes import set_note
+from .polling import Seal, picker, poll
 from .records import Record, clock
 from .store import fold
-from .watch import LOCK, Watch
+from .watch import LOCK
 
 auditing: ContextVar[bool] = ContextVar("auditing", default=False)
 _log = logging.getLogger("qcompile")
+_Key = tuple[int, ...]
+_EXPOSED = (
+    "Every call checksums {} of the weights, since they can be written without torch: they are in "
+    "shared or NumPy's memory, or have a NumPy view, or are mapped from a file and held by other "
+    "tensors too, such as a kept state_dict()."
+)
 
 
-def _picker(positions: Sequence[int]) -> Callable[[Sequence[Any]], Sequence[Any]]:
-    if len(positions) > 1:
-        return operator.itemgetter(*positions)
-    return lambda values: [values[position] for position in positions]
+def _locate(weights: Sequence[Tensor]) -> tuple[list[UntypedStorage], _Key]:
+    """The key holds for as long as the storages are kept."""
+    storages = list(map(Tensor.untyped_storage, weights))
+    return storages, (*map(id, storages), *map(Tensor.storage_offset, weights))  # type: ignore[arg-type]
 
 
 class _Binding:
-    """One set of weights, and the constants that they had at an epoch."""
+    """One set of weights, and their constants."""
 
     def __init__(self, record: Record, calibrations: Mapping[int, Calibration]) -> None:
         """`calibrations` is by a weight's position."""
         self.record = record
         self.calibrations = calibrations
         places = [record.planner.places[i] for i in record.plan.folds]
-        self.pick_folded = _picker(sorted({p.weight for p in places if p.weight is not None}))
-        self.current: tuple[int, list[Any]] = -1, []
-        self.identity: list[tuple[int, Any]] = []
+        self._folded = sorted({place.weight for place in places if place.weight is not None})
+        self._sealed: tuple[Seal, list[Any]] | None = None
         self.references: list[Any] = []
 
     def release(self) -> None:
-        self.current = -1, []
+        self._sealed = None
 
-    def update(self, weights: Sequence[Tensor]) -> list[Any]:
+    def constants(
+        self, weights: Sequence[Tensor], storages: Sequence[UntypedStorage]
+    ) -> list[Any] | None:
+        """None if a weight may have been written. Takes no lock."""
+        if (sealed := self._sealed) is None or not sealed[0].is_intact(weights, storages):
+            return None
+        # Another thread may just have armed a wire again, but it has released us first.
+        return sealed[1] if self._sealed is sealed else None
+
+    def update(
+        self, weights: Sequence[Tensor], aliases: Sequence[Tensor], model: nn.Module | None
+    ) -> list[Any]:
         planner, plan = self.record.planner, self.record.plan
+        self.release()
+        polled = poll(weights, aliases, self._folded)
         entries = []
         for index in plan.folds:
             place, kernel = planner.places[index], plan.routes[index].kernel
@@ -56,12 +78,16 @@ class _Binding:
             assert place.view is not None
             cache_dir = planner.config.for_device(place.device.type).cache_dir
             calibration = self.calibrations.get(place.weight)
-            entries.append(fold(weights[place.weight], place.view, kernel, cache_dir, calibration))
-            entries[-1].users.add(self)
-        self.record.note(entries)
-        self.record.inputs = [weakref.ref(weight) for weight in weights]
-        constants = [entry.constant for entry in entries]
-        self.current = Watch.epoch, constants
+            entries.append(fold(polled[place.weight], place.view, kernel, cache_dir, calibration))
+        self.record.note(weights, entries)
+        constants, watches = [x.constant for x in entries], [x.watch for x in polled.values()]
+        for watch in watches:
+            watch.users.add(self)
+        if all(watch.is_quiet for watch in watches):
+            self._sealed = Seal(polled), constants
+        if model is not None and watches:
+            exposed = sum(watch.is_exposed for watch in watches)
+            set_note(model, "watch", _EXPOSED.format(exposed) if exposed else None)
         return constants
 
 
@@ -80,10 +106,9 @@ class Binder:
         self._as_written = as_written
         self._model = model
         self._attributes = planner.captured.attributes
-        self._pick_weights = _picker(planner.weights)
-        device = planner.places[0].device if planner.places else torch.device("cpu")
-        self._address, _, self._is_marked = marks_for(device)
-        self._bindings: dict[tuple[int, ...], _Binding] = {}
+        self._pick_weights = picker(planner.weights)
+        self._bindings: dict[_Key, _Binding] = {}
+        forget_real_tensors(map(example, planner.captured.graph.find_nodes(op="placeholder")))
 
     def __call__(self, *args: Any) -> Any:
         if has_forward_gradients():
@@ -94,53 +119,36 @@ class Binder:
         if self._sharded:
             inputs += tuple(local_shard(inputs[position]) for position in self._sharded)
         weights = self._pick_weights(inputs)
-        binding = self._bindings.get(tuple(map(self._address, weights)))
-        epoch, constants = (-1, []) if binding is None else binding.current
-        # The marks come first: another thread raises the epoch before it marks.
-        if (
-            binding is None
-            or not all(map(self._is_marked, binding.pick_folded(weights)))
-            or epoch != Watch.epoch
-        ):
-            del constants
-            binding, constants = self._bind(weights, binding)
+        storages, key = _locate(weights)
+        binding = self._bindings.get(key)
+        if binding is None or (constants := binding.constants(weights, storages)) is None:
+            binding, constants = self._bind(weights)
         record = binding.record
         record.last_call = next(clock)
         run = _comparison(record).run if auditing.get() else record.plan.run
         return self._as_written(*args) if run is None else run(*inputs, *constants)
 
-    def _bind(
-        self, weights: Sequence[Tensor], binding: _Binding | None
-    ) -> tuple[_Binding, list[Any]]:
+    def _bind(self, weights: Sequence[Tensor]) -> tuple[_Binding, list[Any]]:
         with LOCK:
-            binding = binding or self._bindings.get(tuple(map(self._address, weights)))
-            if binding is not None:
-                return binding, binding.update(weights)
-            model = self._model()
+            # These stay on their storages, even if another thread now assigns a weight's `.data`.
+            aliases = [weight.data for weight in weights]
+            (storages, key), model = _locate(aliases), self._model()
+            if (binding := self._bindings.get(key)) is not None:
+                return binding, binding.update(weights, aliases, model)
             record = Record(self._planner, self._planner.plan(weights, model), weights, model)
             binding = _Binding(record, calibrations(weights, model))
-            constants = binding.update(weights)
-            # Only now, because watching a mapped weight moves it.
-            self._keep(binding, weights)
+            constants = binding.update(weights, aliases, model)
+            drop = functools.partial(_drop, weakref.ref(self), key)
+            binding.references = [weakref.ref(storage, drop) for storage in storages]
+            self._bindings[key] = binding
             if model is not None and _log.isEnabledFor(logging.INFO):
+                from ..reports.explaining import explain
+
                 _log.info("%s", explain(model))
             return binding, constants
 
-    def _keep(self, binding: _Binding, weights: Sequence[Tensor]) -> None:
-        """Keeps a binding until one of its weights' storages is freed or gets other memory."""
-        key, storages = tuple(map(self._address, weights)), [w.untyped_storage() for w in weights]
-        binding.identity = [
-            (id(s), w.storage_offset()) for s, w in zip(storages, weights, strict=True)
-        ]
-        for old_key, old in list(self._bindings.items()):
-            if old.identity == binding.identity:
-                self._bindings.pop(old_key, None)
-        drop = functools.partial(_drop, weakref.ref(self), key)
-        binding.references = [weakref.ref(storage, drop) for storage in storages]
-        self._bindings[key] = binding
 
-
-def _drop(binder: "weakref.ref[Binder]", key: tuple[int, ...], _: object) -> None:
+def _drop(binder: "weakref.ref[Binder]", key: _Key, _: object) -> None:
     if (alive := binder()) is not None:
         alive._bindings.pop(key, None)
 

@@ -1,11 +1,12 @@
 """What each graph did with each set of weights, kept for as long as those weights live."""
 
+import functools
 import itertools
 import weakref
-from collections.abc import Sequence
-from typing import ClassVar
+from collections.abc import Callable, Mapping, Sequence
+from typing import ClassVar, NamedTuple
 
-from torch import Tensor, nn
+from torch import Tensor, UntypedStorage, nn
 
 from ..compiler.planning import Plan, Planner
 from ..torch_internals.tensors import local_shard
@@ -13,6 +14,26 @@ from . import naming
 from .store import Folded, discard, model_tensors
 
 clock = itertools.count()
+
+
+class _Identity(NamedTuple):
+    """Stands for a weak reference to a tensor, which would make `swap_tensors` fail."""
+
+    tensor: int
+    storage: "weakref.ref[UntypedStorage]"
+
+    @staticmethod
+    def of(tensor: Tensor) -> "_Identity":
+        return _Identity(id(tensor), weakref.ref(tensor.untyped_storage()))
+
+    def find(self, tensors: Mapping[int, Tensor]) -> Tensor | None:
+        """`tensors` is by id."""
+        found = tensors.get(self.tensor)
+        return found if found is not None and found.untyped_storage() is self.storage() else None
+
+
+def _by_id(model: nn.Module | None) -> dict[int, Tensor]:
+    return {} if model is None else {id(tensor): tensor for _, tensor in model_tensors(model)}
 
 
 class Record:
@@ -23,7 +44,8 @@ class Record:
     ) -> None:
         self.planner = planner
         self.plan = plan
-        self.inputs = [weakref.ref(weight) for weight in weights]
+        self._identities = list(map(_Identity.of, weights))
+        self._asked_about: Callable[[], nn.Module | None] = lambda: None
         names = {} if model is None else naming.tensor_names(model)
         self._names = [names.get(id(weight), [""])[0] for weight in weights]
         self.model = None if model is None else weakref.ref(model)
@@ -35,9 +57,19 @@ class Record:
         Record._all.add(self)
 
     @property
+    def inputs(self) -> list[Callable[[], Tensor | None]]:
+        """Each gives a weight that ran, if the model that `of` found this for has it."""
+        tensors = _by_id(self._asked_about())
+        return [functools.partial(identity.find, tensors) for identity in self._identities]
+
+    @property
     def weights(self) -> list[Tensor | None]:
-        """The model's own tensors. Between calls, FSDP swaps those that ran for their shards."""
-        weights = [weight() for weight in self.inputs]
+        """Those that the model which `of` found this for has."""
+        return self._weights_among(_by_id(self._asked_about()))
+
+    def _weights_among(self, tensors: Mapping[int, Tensor]) -> list[Tensor | None]:
+        """Between calls, FSDP swaps the tensors that ran for their shards."""
+        weights = [identity.find(tensors) for identity in self._identities]
         if self.model is not None and (model := self.model()) is not None:
             held = dict(model.named_parameters(remove_duplicate=False))
             for position, name in enumerate(self._names):
@@ -45,7 +77,8 @@ class Record:
                     weights[position] = shard
         return weights
 
-    def note(self, folded: Sequence[Folded]) -> None:
+    def note(self, weights: Sequence[Tensor], folded: Sequence[Folded]) -> None:
+        self._identities = list(map(_Identity.of, weights))
         self.sizes = {
             place: entry.nbytes for place, entry in zip(self.plan.folds, folded, strict=True)
         }
@@ -63,12 +96,14 @@ class Record:
     @staticmethod
     def of(model: nn.Module) -> list["Record"]:
         """Those of a model's latest config, oldest call first."""
-        own = {id(tensor) for _, tensor in model_tensors(model)}
+        own = _by_id(model)
         found = [
             record
             for record in list(Record._all)
-            if any(id(weight) in own for weight in record.weights)
-            or (not record.inputs and record.model is not None and record.model() is model)
+            if any(id(weight) in own for weight in record._weights_among(own))
+            or (not record._identities and record.model is not None and record.model() is model)
         ]
+        for record in found:
+            record._asked_about = weakref.ref(model)
         found.sort(key=lambda record: record.last_call)
         return [record for record in found if record.planner.config == found[-1].planner.config]

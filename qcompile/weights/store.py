@@ -1,8 +1,7 @@
 """One constant per weight and kernel config, shared by every graph."""
 
-import weakref
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from collections.abc import Callable, Hashable, Iterator
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +16,7 @@ from ..torch_internals.dynamo import unwrap
 from ..torch_internals.tensors import local_shard
 from . import disk
 from .calibrated import Calibration
+from .polling import Polled, poll
 from .watch import LOCK, Watch, content_hash
 
 
@@ -30,61 +30,68 @@ class Folded:
     calibration: Calibration | None
     constant: Any = None
     content: str = ""
-    generation: int = -1
-    users: "weakref.WeakSet[Any]" = field(default_factory=weakref.WeakSet)
-    """Whatever holds `constant`, to be told with `release()` before it is replaced."""
+    seen: Hashable = None
+    """The watch's generation and the weight's evidence when `content` was last compared."""
 
     @property
     def nbytes(self) -> int:
         return sum(getattr(leaf, "nbytes", 0) for leaf in tree_leaves(self.constant))
 
-    def release(self) -> None:
-        for user in list(self.users):
-            user.release()
-        self.constant, self.content = None, ""
-
-    def update(self, parameter: Tensor, watch: Watch) -> None:
-        if self.generation == watch.generation:
+    def update(self, weight: Polled) -> None:
+        if self.seen == (seen := (weight.watch.generation, weight.evidence)):
             return
-        weight = self.view.of(parameter)
-        # Saving a model clears the mark too, and most updates leave some weights alone.
-        if (content := content_hash(weight)) != self.content:
+        # Saving a model trips the wire too, and most updates leave some weights alone.
+        if (content := content_hash(self.view.of(weight.alias))) != self.content:
             captured = self.constant if self.kernel.keeps_addresses else None
-            self.release()
-            kernel, known = self.kernel, self.calibration
-            packed = None if known is None else known.packed_for(parameter, self.view, kernel)
-            if packed is not None and isinstance(kernel, QuantizedKernel):
-                self.constant = kernel.adopt(packed)
-            else:
-                self.constant = self._fold(weight, content)
+            weight.watch.note_change()
+            self.constant, self.content = None, ""
+            self.constant, content = (
+                self._calibrated(weight.alias)
+                or self._stored(content, weight.alias.device)
+                or self._packed(weight.alias)
+            )
             if captured is not None:
                 with torch.inference_mode():
                     tree_map_only(Tensor, _copier(self.constant), captured)
                 self.constant = captured
             self.content = content
-        self.generation = watch.generation
+        self.seen = seen
 
-    def _fold(self, weight: Tensor, content: str) -> Any:
-        if self.cache_dir is None:
-            return self._prepare(weight)
-        path = disk.entry_path(self.cache_dir, self.kernel.config_hash, content)
-        if (stored := disk.read(path)) is None:
-            constant = self._prepare(weight)
-            # A training loop would fill the disk with weights that are never seen again.
-            stored = disk.read(path) if self.generation < 0 and disk.write(path, constant) else None
-            if stored is None:
-                return constant
-        return tree_map_only(Tensor, lambda tensor: tensor.to(weight.device), stored)
+    def _calibrated(self, parameter: Tensor) -> tuple[Any, str] | None:
+        if self.calibration is None or not isinstance(self.kernel, QuantizedKernel):
+            return None
+        parameter = _snapshot(parameter)
+        if (packed := self.calibration.packed_for(parameter, self.view, self.kernel)) is None:
+            return None
+        return self.kernel.adopt(packed), content_hash(self.view.of(parameter))
+
+    def _stored(self, content: str, device: torch.device) -> tuple[Any, str] | None:
+        if (path := self._path(content)) is None or (stored := disk.read(path)) is None:
+            return None
+        return tree_map_only(Tensor, lambda tensor: tensor.to(device), stored), content
+
+    def _packed(self, parameter: Tensor) -> tuple[Any, str]:
+        weight = _snapshot(self.view.of(parameter))
+        constant, content = self._prepare(weight), content_hash(weight)
+        # A training loop would fill the disk with weights that are never seen again.
+        if self.seen is None and (path := self._path(content)) and disk.write(path, constant):
+            return self._stored(content, weight.device) or (constant, content)
+        return constant, content
+
+    def _path(self, content: str) -> Path | None:
+        return self.cache_dir and disk.entry_path(self.cache_dir, self.kernel.config_hash, content)
 
     def _prepare(self, weight: Tensor) -> Any:
-        def owned(tensor: Tensor) -> Tensor:
-            """A view of the weight would keep it, and so this constant, alive for ever."""
-            return (
-                tensor.clone() if tensor.untyped_storage() is weight.untyped_storage() else tensor
-            )
-
         with torch.no_grad(), torch.autocast(weight.device.type, enabled=False):
-            return tree_map_only(Tensor, owned, self.kernel.prepare(weight))
+            return self.kernel.prepare(weight)
+
+
+def _snapshot(tensor: Tensor) -> Tensor:
+    """A copy with the same strides, so that a constant and its checksum are of the same bytes."""
+    if tensor.is_contiguous():
+        return tensor.clone()
+    span = 1 + sum((n - 1) * step for n, step in zip(tensor.shape, tensor.stride(), strict=True))
+    return tensor.as_strided([span], [1]).clone().as_strided(tensor.shape, tensor.stride())
 
 
 def _copier(source: Any) -> Callable[[Tensor], Tensor]:
@@ -97,17 +104,17 @@ def _place(parameter: Tensor) -> tuple[object, ...]:
 
 
 def fold(
-    parameter: Tensor,
+    weight: Polled,
     view: WeightView,
     kernel: Kernel,
     cache_dir: Path | None,
     calibration: Calibration | None,
 ) -> Folded:
     """The constant for a view of a parameter, up to date. The caller holds LOCK."""
-    watch = Watch.poll(parameter)
-    key = _place(parameter), view, kernel.config_hash, calibration
-    folded: Folded = watch.constants.setdefault(key, Folded(kernel, view, cache_dir, calibration))
-    folded.update(parameter, watch)
+    key = _place(weight.alias), view, kernel.config_hash, calibration
+    new = Folded(kernel, view, cache_dir, calibration)
+    folded: Folded = weight.watch.constants.setdefault(key, new)
+    folded.update(weight)
     return folded
 
 
@@ -130,23 +137,21 @@ def model_tensors(model: Any) -> Iterator[tuple[str, Tensor]]:
 
 
 def refresh(model: Any) -> None:
-    """Folds again now whatever has changed, even through memory that torch does not know of."""
+    """Folds again now whatever has changed, even through a raw pointer."""
     with LOCK:
-        watched = [
-            (tensor, watch) for _, tensor in model_tensors(model) if (watch := Watch.find(tensor))
-        ]
-        for watch in {watch for _, watch in watched}:
+        tensors = list({id(x): x for _, x in model_tensors(model) if Watch.find(x)}.values())
+        weights = poll(tensors, [x.data for x in tensors], range(len(tensors))).values()
+        for watch in {weight.watch for weight in weights}:
             watch.invalidate()
-        for tensor, watch in watched:
-            for (place, *_), folded in list(watch.constants.items()):
-                if place == _place(tensor):
-                    folded.update(tensor, Watch.poll(tensor))
+        for weight in weights:
+            for (place, *_), folded in list(weight.watch.constants.items()):
+                if place == _place(weight.alias):
+                    folded.update(weight)
 
 
 def discard(model: Any) -> None:
-    """Frees a model's constants. A graph that runs it again folds them again."""
+    """Frees a model's constants and watches. A graph that runs it again folds them again."""
     with LOCK:
         for _, tensor in model_tensors(model):
             if (watch := Watch.find(tensor)) is not None:
-                while watch.constants:
-                    watch.constants.popitem()[1].release()
+                watch.remove(tensor.untyped_storage())

@@ -1,11 +1,12 @@
 import gc
 import random
 import re
+import threading
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import torch
-from support import tiny
+from support import mlp, tiny
 from transformers import BertModel
 
 import qcompile
@@ -32,3 +33,25 @@ def test_10000_calls_of_mixed_shapes_from_4_threads_are_right_in_flat_memory():
             sizes.append(resident_megabytes())
     # A leak of one output, or of 2 kB, in each call would show.
     assert sizes[-1] - sizes[1] < 16, sizes
+
+
+def test_a_tight_loop_of_writes_beside_two_servers_loses_none():
+    model, x, done = qcompile.compile(mlp()), torch.randn(5, 64), threading.Event()
+    expected, weight = model(x), model[0].weight
+
+    @torch.no_grad()
+    def serve():
+        while not done.is_set():
+            model(x)
+
+    with ThreadPoolExecutor(2) as pool:
+        servers = [pool.submit(serve) for _ in range(2)]
+        try:
+            for _ in range(500):
+                for _ in range(10):
+                    weight.neg_()
+                    weight.data.neg_()
+                assert torch.equal(model(x), expected)
+        finally:
+            done.set()
+    assert [server.result() for server in servers] == [None, None]

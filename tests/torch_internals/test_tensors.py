@@ -6,24 +6,30 @@ from torch.utils.checkpoint import checkpoint
 from qcompile.torch_internals import tensors
 
 
-def test_a_mark_survives_reads_and_no_write():
+def test_an_address_is_that_of_the_first_element():
     weight = torch.randn(4, 4)
-    start = weight.data_ptr()
-    assert tensors.mark(weight)
-    assert tensors.address(weight[1]) == start + 16
-    weight.sum()
-    assert tensors.is_marked(weight)
-    weight.data[0] = 1
-    assert not tensors.is_marked(weight)
-    assert weight.data_ptr() == start
+    assert tensors.address(weight[1]) == weight.data_ptr() + 16
 
 
-def test_foreign_memory_can_be_marked_only_once_moved():
-    weight = torch.frombuffer(bytearray(range(16)), dtype=torch.uint8)
-    assert not tensors.mark(weight)
-    tensors.move_to_own_memory(weight)
-    assert tensors.mark(weight)
-    assert weight.tolist() == list(range(16))
+def test_use_counts_show_each_holder():
+    weight = torch.nn.Parameter(torch.randn(4, 4))
+
+    def counts():
+        return *tensors.storage_uses([weight.untyped_storage()]), tensors.tensor_uses(weight)
+
+    assert counts() == (2, 1)
+    holders = [weight.data, weight.detach().numpy()]
+    assert counts() == (4, 1)
+    holders[:] = [torch._C.ScriptList([weight])]
+    assert counts() == (2, 2)
+
+
+def test_an_operation_on_a_view_raises_the_version():
+    weight = torch.randn(4, 4)
+    before = tensors.version(weight)
+    with torch.inference_mode():
+        weight[1].neg_()
+    assert tensors.version(weight) > before
 
 
 def test_the_first_pass_of_reentrant_checkpointing_is_recognized():
