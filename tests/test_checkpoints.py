@@ -166,6 +166,46 @@ def test_a_config_that_cannot_be_honoured_is_refused(tmp_path, entries, message)
         qcompile.load(tmp_path)
 
 
+@pytest.mark.parametrize("write", [qcompile.save, lambda model, path: model.save_pretrained(path)])
+@pytest.mark.parametrize("name", ["model.layers.0.mlp.up_proj.lut", "model.extra.weight"])
+def test_a_tensor_that_nothing_reads_is_named(tmp_path, write, name):
+    write(llama(), tmp_path)
+    (path,) = tmp_path.glob("*.safetensors")
+    rewrite(path, lambda tensors, _: tensors.update({name: torch.ones(4)}))
+    with pytest.raises(ValueError, match=f"{name} has no place"):
+        qcompile.load(tmp_path)
+
+
+def test_a_float_weight_beside_a_quantized_one_is_refused(tmp_path):
+    qcompile.save(llama(), tmp_path)
+    extra = {"model.layers.0.mlp.up_proj.weight": torch.ones(128, 64)}
+    rewrite(tmp_path / "qcompile.safetensors", lambda tensors, _: tensors.update(extra))
+    with pytest.raises(ValueError, match=r"up_proj\.weight is a second weight"):
+        qcompile.load(tmp_path)
+
+
+@pytest.mark.parametrize("scale", ["weight_scale_inv", "scale", None])
+def test_fp8_experts_load_with_their_scales_or_not_at_all(tmp_path, scale):
+    def to_fp8(tensors, _):
+        for name in [name for name in tensors if ".experts." in name]:
+            step = tensors[name].abs().max() / 448
+            tensors[name] = (tensors[name] / step).to(torch.float8_e4m3fn)
+            tensors |= {name.replace(".weight", f".{scale}"): step.view(1, 1)} if scale else {}
+
+    model = tiny(transformers.MixtralForCausalLM, num_key_value_heads=2, num_local_experts=2)
+    model.config.quantization_config = {"quant_method": "fp8", "weight_block_size": [128, 128]}
+    model.save_pretrained(tmp_path)
+    rewrite(tmp_path / "model.safetensors", to_fp8)
+    if scale == "weight_scale_inv":
+        stacks = (m.model.layers[0].mlp.experts.down_proj for m in (qcompile.load(tmp_path), model))
+        assert error(*stacks) < 0.04
+    else:
+        with pytest.raises(
+            ValueError, match=r"experts\.0\.w1\.weight is .*e4m3fn, and has no scale"
+        ):
+            qcompile.load(tmp_path)
+
+
 def test_the_quantize_command_writes_a_model_with_its_tokenizer(tmp_path):
     source, out = tmp_path / "float", tmp_path / "out"
     llama().save_pretrained(source)

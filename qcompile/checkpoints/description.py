@@ -1,49 +1,61 @@
 """What a checkpoint says of itself: the model, and how its layers are quantized."""
 
+import copy
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import torch
 import transformers
 
 from . import own
-from .compressed_tensors import CompressedTensors
-from .files import OWN_WEIGHTS, CheckpointError, Tensors, parse_json, read_json
-from .foreign import Awq, BlockFp8, Gptq
+from .files import OWN_WEIGHTS, Tensors, parse_json, read_json
+from .folder import CheckpointError
+from .foreign import READERS
 from .reader import Reader
 
-_READERS: dict[str, type[Reader]] = {
-    "awq": Awq,
-    "gptq": Gptq,
-    "compressed-tensors": CompressedTensors,
-    "fp8": BlockFp8,
-}
-_SEPARATE_SETTINGS = {"quantize_config.json": "gptq", "quant_config.json": "awq"}
+CONFIG, GENERATION_CONFIG = "config.json", "generation_config.json"
+
+
+class Architecture(NamedTuple):
+    model_class: Any
+    config: Any
+
+    def skeleton(self) -> Any:
+        """The model, with tensors that have no values."""
+        with torch.device("meta"):
+            return self.model_class(copy.deepcopy(self.config))
 
 
 class Description(NamedTuple):
-    model_class: Any
-    config: Any
+    architecture: Architecture
     generation_config: Any
     reader: Reader | None
     """None for a float checkpoint."""
 
 
 def describe(tensors: Tensors) -> Description:
-    folder = tensors.folder
+    snapshot = tensors.snapshot
     reader: Reader | None = None
     if own.METADATA_KEY in tensors.metadata:
-        source = folder / OWN_WEIGHTS
-        saved = parse_json(tensors.metadata[own.METADATA_KEY], source)
-        reader = own.Own(saved, source, tensors)
-        entries, generation = saved["config"], saved["generation_config"]
+        source = snapshot.folder / OWN_WEIGHTS
+        reader = own.Own(parse_json(tensors.metadata[own.METADATA_KEY], source), source, tensors)
+    # People edit the config files, so the copies in the metadata serve only a file on its own.
+    if reader is not None and CONFIG not in snapshot:
+        entries, generation = reader.settings["config"], reader.settings["generation_config"]
     else:
-        entries = read_json(source := folder / "config.json")
-        generation_file = folder / "generation_config.json"
-        generation = read_json(generation_file) if generation_file.exists() else None
+        entries, generation, source = read_json(snapshot, CONFIG), None, snapshot.folder / CONFIG
+    if GENERATION_CONFIG in snapshot:
+        generation = read_json(snapshot, GENERATION_CONFIG)
     stated = entries.pop("quantization_config", None) or entries.pop("compression_config", None)
     reader = reader or _foreign_reader(stated, source, tensors)
+    if generation is not None:
+        generation = transformers.GenerationConfig.from_dict(generation)
+    return Description(architecture_of(entries, source), generation, reader)
 
-    if (model_type := entries.get("model_type")) not in transformers.CONFIG_MAPPING:
+
+def architecture_of(entries: dict[str, Any], source: Path) -> Architecture:
+    """From the entries of a `config.json`."""
+    if (model_type := entries.get("model_type", "")) not in transformers.CONFIG_MAPPING:
         raise CheckpointError(
             f"{source}: transformers has no model_type {model_type!r}, "
             "and no checkpoint's own code is run"
@@ -56,21 +68,20 @@ def describe(tensors: Tensors) -> Description:
         if config.architectures or type(config) not in transformers.MODEL_MAPPING:
             raise CheckpointError(f"{source}: transformers has no model {config.architectures}")
         model_class = transformers.MODEL_MAPPING[type(config)]
-    if generation is not None:
-        generation = transformers.GenerationConfig.from_dict(generation)
-    return Description(model_class, config, generation, reader)
+    return Architecture(model_class, config)
 
 
 def _foreign_reader(settings: Any, source: Path, tensors: Tensors) -> Reader | None:
-    for name, method in _SEPARATE_SETTINGS.items():
-        if (path := tensors.folder / name).exists():
-            source = source if settings else path
-            settings = {"quant_method": method} | read_json(path) | (settings or {})
+    snapshot = tensors.snapshot
+    for method, reader in READERS.items():
+        if (name := reader.settings_file) is not None and name in snapshot:
+            source = source if settings else snapshot.folder / name
+            settings = {"quant_method": method} | read_json(snapshot, name) | (settings or {})
     if not settings:
         return None
     method = str(settings.get("quant_method")).strip().lower().replace("_", "-")
-    if method not in _READERS:
+    if method not in READERS:
         raise CheckpointError(
-            f"{source}: quant_method={method!r} is not supported; qcompile reads {list(_READERS)}"
+            f"{source}: quant_method={method!r} is not supported; qcompile reads {list(READERS)}"
         )
-    return _READERS[method](settings, source, tensors)
+    return READERS[method](settings, source, tensors)

@@ -10,15 +10,15 @@ from huggingface_hub import snapshot_download
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
+from .folder import CheckpointError, Snapshot
+
+WEIGHTS = "model.safetensors"
+INDEX = "model.safetensors.index.json"
 OWN_WEIGHTS = "qcompile.safetensors"
 """Not a name that `from_pretrained` looks for, since it would misread rotated weights."""
 
 # These may name a repository of kernels, which transformers would download and run.
 _UNSAFE_SETTINGS = ("attn_implementation", "experts_implementation", "fusion_config")
-
-
-class CheckpointError(ValueError):
-    """A checkpoint is damaged, or in a format that qcompile does not read."""
 
 
 def find_folder(folder_or_hub_id: str | Path, extras: Sequence[str] = ()) -> Path:
@@ -46,55 +46,63 @@ def parse_json(text: str | bytes, source: Path) -> dict[str, Any]:
     return parsed
 
 
-def read_json(path: Path) -> dict[str, Any]:
-    return parse_json(path.read_bytes(), path)
+def read_json(snapshot: Snapshot, name: str) -> dict[str, Any]:
+    return parse_json(snapshot.path_to(name).read_bytes(), snapshot.folder / name)
 
 
-def _open(path: Path) -> Any:
-    try:
-        return safe_open(path, "pt")
-    except (SafetensorError, OSError) as error:
-        raise CheckpointError(f"{path} is missing, truncated or damaged: {error}") from None
-
-
-def _weight_files(folder: Path) -> list[Path]:
-    for name in (OWN_WEIGHTS, "model.safetensors"):
-        if (folder / name).exists():
-            return [folder / name]
-    if (index := folder / "model.safetensors.index.json").exists():
-        names = sorted(set(map(str, read_json(index).get("weight_map", {}).values())))
-        if not names or any(Path(name).name != name for name in names):
-            raise CheckpointError(f"{index} must list files of its own folder, got {names}")
-        return [folder / name for name in names]
-    if len(found := sorted(folder.glob("*.safetensors"))) != 1:
-        raise CheckpointError(f"{folder} has no model.safetensors; no other kind of file is read")
+def _weight_files(snapshot: Snapshot) -> list[str]:
+    """Tools leave each other's files in place, so a folder may hold an older model as well."""
+    models = {name: [name] for name in (OWN_WEIGHTS, WEIGHTS) if name in snapshot}
+    if INDEX in snapshot:
+        shards = sorted(set(map(str, read_json(snapshot, INDEX).get("weight_map", {}).values())))
+        if not shards or any(Path(name).name != name for name in shards):
+            raise CheckpointError(
+                f"{snapshot.folder / INDEX} must list files of its own folder, got {shards}"
+            )
+        # `save_pretrained` deletes the shards of an earlier model, but not their index.
+        if not models or any(name in snapshot and name not in models for name in shards):
+            models[INDEX] = shards
+    if OWN_WEIGHTS in models:
+        models |= {name: [name] for name in snapshot.matching("pytorch_model*.bin")}
+    if len(models) > 1:
+        raise CheckpointError(
+            f"{snapshot.folder} holds more than one model, in {' and '.join(models)}; "
+            "remove the one that qcompile should not load"
+        )
+    if models:
+        return next(iter(models.values()))
+    if len(found := snapshot.matching("*.safetensors")) != 1:
+        raise CheckpointError(f"{snapshot.folder} has no {WEIGHTS}; no other kind of file is read")
     return found
 
 
 class Tensors:
     """Opens a file anew for each tensor, so that the pages read so far do not pile up."""
 
-    def __init__(self, folder: Path) -> None:
-        self.folder = folder
-        self.files: dict[str, Path] = {}
+    def __init__(self, snapshot: Snapshot) -> None:
+        self.snapshot = snapshot
+        self.files: dict[str, str] = {}
         self.metadata: dict[str, str] = {}
-        for path in _weight_files(folder):
-            with _open(path) as file:
-                self.files.update(dict.fromkeys(file.keys(), path))
+        for file_name in _weight_files(snapshot):
+            with self._open(file_name) as file:
+                names = file.keys()
                 self.metadata.update(file.metadata() or {})
+            for name in names:
+                if self.files.setdefault(name, file_name) != file_name:
+                    self.fail(name, f"is in {file_name} too")
         self.unread = dict.fromkeys(self.files)
 
     def __contains__(self, name: str) -> bool:
         return name in self.files
 
     def fail(self, name: str, cause: str) -> NoReturn:
-        path = self.files.get(name) or next(iter(self.files.values()), self.folder)
-        raise CheckpointError(f"{path}: tensor {name} {cause}")
+        file_name = self.files.get(name) or next(iter(self.files.values()), "")
+        raise CheckpointError(f"{self.snapshot.folder / file_name}: tensor {name} {cause}")
 
     def shape(self, name: str) -> list[int]:
         if name not in self:
             self.fail(name, "is missing")
-        with _open(self.files[name]) as file:
+        with self._open(self.files[name]) as file:
             return list(file.get_slice(name).get_shape())
 
     def read(
@@ -103,9 +111,16 @@ class Tensors:
         """The result may keep its file mapped."""
         if (found := self.shape(name)) != list(found if shape is None else shape):
             self.fail(name, f"has shape {found}, but the config calls for {list(shape or ())}")
-        with _open(self.files[name]) as file:
+        with self._open(self.files[name]) as file:
             tensor: Tensor = file.get_tensor(name)
         if dtypes and tensor.dtype not in dtypes:
             self.fail(name, f"is {tensor.dtype}, but must be {' or '.join(map(str, dtypes))}")
         self.unread.pop(name, None)
         return tensor
+
+    def _open(self, file_name: str) -> Any:
+        try:
+            return safe_open(self.snapshot.path_to(file_name), "pt")
+        except (SafetensorError, OSError) as error:
+            path = self.snapshot.folder / file_name
+            raise CheckpointError(f"{path} is missing, truncated or damaged: {error}") from None

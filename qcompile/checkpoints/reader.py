@@ -11,7 +11,8 @@ from torch import Tensor
 from ..formats.format import SCALE_DTYPES, Format, Quantized
 from ..formats.packing import split_nibbles
 from ..formats.rotation import pad
-from .files import CheckpointError, Tensors
+from .files import Tensors
+from .folder import CheckpointError
 
 INT32 = (torch.int32,)
 
@@ -23,6 +24,8 @@ class Reader:
     """A layer is quantized if it has a tensor of one of these names."""
     unused: ClassVar[tuple[str, ...]] = ()
     """Tensors that describe how another engine rounds activations or its cache."""
+    settings_file: ClassVar[str | None] = None
+    """Where older tools wrote the settings that are now in `config.json`."""
 
     def __init__(self, settings: dict[str, Any], source: Path, tensors: Tensors) -> None:
         self.settings = {name: _unquoted(value) for name, value in settings.items()}

@@ -1,8 +1,6 @@
 """`qcompile.save`."""
 
 import json
-import os
-import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -14,137 +12,138 @@ from transformers import PreTrainedModel
 from ..config import Config
 from ..formats import packing
 from ..formats.format import Quantized
+from ..frontend.forward import is_compiled
 from ..frontend.in_place import config_of
 from ..parsing import one_of
 from ..torch_internals.dynamo import unwrap
-from ..weights.calibrated import Calibration
-from ..weights.layers import QuantizedLinear, float_matrix
-from ..weights.module_formats import chosen_layouts, round_and_pack
-from . import compressed_tensors, own
-from .files import OWN_WEIGHTS, read_json
+from ..weights.layers import QuantizedLinear, float_matrix, is_packed
+from ..weights.module_formats import round_and_pack
+from . import contents, own
+from .description import CONFIG, GENERATION_CONFIG, architecture_of
+from .files import OWN_WEIGHTS, WEIGHTS, parse_json
+from .folder import replacing_files
+from .for_other_engines import compressed_checkpoint
 
 _FORMAT = one_of("qcompile", "compressed_tensors")
 
 
 def save(model: Any, folder: str | Path, format: str = "qcompile") -> None:
     """Writes a transformers model quantized as it is compiled, or by default if it is not."""
-    module, folder = unwrap(model), Path(folder).expanduser()
-    if not isinstance(module, PreTrainedModel) or hasattr(module, "peft_config"):
-        raise TypeError(
-            "qcompile.save takes a transformers model without adapters, got "
-            f"{type(module).__name__}; merge adapters first, or use qcompile.export"
-        )
+    module = _transformers_model(model)
     try:
         is_own = _FORMAT(format) == "qcompile"
     except ValueError:
         raise ValueError(
             f'format="{format}" is not supported; use qcompile or compressed-tensors'
         ) from None
-    weights = OWN_WEIGHTS if is_own else "model.safetensors"
-    _check_folder(folder, weights)
-    folder.mkdir(parents=True, exist_ok=True)
-    # Nothing in the folder changes until every file is whole.
-    with tempfile.TemporaryDirectory(prefix=".saving-", dir=folder) as scratch:
-        (_write_own if is_own else _write_compressed)(module, config_of(module), Path(scratch))
-        files = sorted(Path(scratch).iterdir(), key=lambda path: path.name != weights)
-        for path in files:
-            with path.open("rb") as file:
-                os.fsync(file.fileno())
-        for path in files:
-            path.replace(folder / path.name)
+    _save(module, Path(folder).expanduser(), config_of(module), is_own)
+
+
+def save_packed(model: Any, folder: str | Path) -> None:
+    """Like `save`, but a model that is not compiled keeps its float layers as they are."""
+    module, config = _transformers_model(model), config_of(model)
+    if not is_compiled(module):
+        layers = [layer for layer in module.modules() if isinstance(layer, QuantizedLinear)]
+        scheme = layers[0].activation_scheme if layers else "dynamic"
+        config = Config(weight_dtype="float", activation_scheme=scheme)
+    _save(module, Path(folder), config, is_own=True)
+
+
+def _transformers_model(model: Any) -> Any:
+    module = unwrap(model)
+    if not isinstance(module, PreTrainedModel) or hasattr(module, "peft_config"):
+        raise TypeError(
+            "qcompile.save takes a transformers model without adapters, got "
+            f"{type(module).__name__}; merge adapters first, or use qcompile.export"
+        )
+    return module
+
+
+def _save(model: Any, folder: Path, config: Config, is_own: bool) -> None:
+    weights = OWN_WEIGHTS if is_own else WEIGHTS
+    entries, generation = contents.config_entries(model), contents.generation_entries(model)
+    if is_own:
+        _check_loadable(model, entries, folder)
+    with replacing_files(folder) as scratch:
+        _check_folder(folder, weights)
+        if is_own:
+            tensors, saved = _own_checkpoint(model, config)
+            saved |= {"config": entries, "generation_config": generation}
+            metadata = {own.METADATA_KEY: json.dumps(saved)}
+        else:
+            tensors, entries["quantization_config"] = compressed_checkpoint(model, config)
+            metadata = {"format": "pt"}
+        safetensors.torch.save_file(tensors, scratch / weights, metadata)
+        for name, content in ((CONFIG, entries), (GENERATION_CONFIG, generation)):
+            if content is not None:
+                (scratch / name).write_text(json.dumps(content, indent=2))
 
 
 def _check_folder(folder: Path, weights: str) -> None:
     others = [path for path in folder.glob("*.safetensors") if path.name != weights]
     if weights != OWN_WEIGHTS and (folder / weights).exists():
-        settings = read_json(folder / "config.json").get("quantization_config") or {}
-        others += [folder / weights] * (settings.get("quant_method") != "compressed-tensors")
+        entries = parse_json((folder / CONFIG).read_bytes(), folder / CONFIG)
+        method = (entries.get("quantization_config") or {}).get("quant_method")
+        others += [folder / weights] * (method != "compressed-tensors")
     if others := others + list(folder.glob("pytorch_model*.bin")):
-        raise FileExistsError(f"{others[0]} is a checkpoint of another kind; save to a new folder")
+        raise FileExistsError(
+            f"{others[0]} is a checkpoint of another kind, which qcompile.save never replaces; "
+            "save to a new folder"
+        )
 
 
-def _layers(model: nn.Module, config: Config, rotated: bool) -> Iterator[tuple[str, Quantized]]:
-    layouts = chosen_layouts(model, config)
-    for name, module in model.named_modules():
-        if isinstance(module, QuantizedLinear):
-            yield name, packing.unpack(module.weight.detach().cpu(), module.layout)
-        elif (layout := layouts.get(name)) is not None:
-            matrix, known = float_matrix(module), Calibration.of(module)
-            assert matrix is not None
-            if known and known.layout == layout and known.applies(module.get_parameter("weight")):
-                yield name, packing.unpack(known.packed.cpu(), layout)
-            elif rotated:
-                yield name, packing.unpack(round_and_pack(matrix.cpu(), layout), layout)
-            elif not isinstance(module, nn.Linear):
-                raise ValueError(f"{name} is a Conv1D, which compressed-tensors cannot hold")
-            elif module is not model.get_output_embeddings():  # type: ignore[operator]
-                yield name, compressed_tensors.round_unrotated(matrix.cpu(), layout)
+def _check_loadable(model: nn.Module, entries: dict[str, Any], folder: Path) -> None:
+    """`load` builds the model from its config alone, so no other change to it would last."""
+    try:
+        skeleton = architecture_of(parse_json(json.dumps(entries), folder), folder).skeleton()
+    except (ValueError, TypeError) as error:
+        difference: str | None = str(error)
+    else:
+        difference = _first_difference(model, skeleton)
+    if difference is not None:
+        raise ValueError(
+            f"qcompile.save refuses a {type(model).__name__} that qcompile.load could not build "
+            f"again from its config: {difference}. qcompile.export takes any model"
+        )
 
 
-def _float_state(model: nn.Module, quantized: set[str]) -> dict[str, Tensor]:
-    """Without the quantized weights, the plain embeddings tied to them, and second names."""
-    state = model.state_dict(keep_vars=True)
-    packed = {id(state.pop(f"{name}.weight")) for name in quantized}
-    kept: dict[int, tuple[str, Tensor]] = {}
-    for name, tensor in state.items():
-        holder = model.get_submodule(name.rpartition(".")[0])
-        reads_packed = type(holder) is nn.Embedding or not tensor.is_floating_point()
-        if id(tensor) not in packed or not reads_packed:
-            kept.setdefault(id(tensor), (name, tensor.detach().cpu().contiguous()))
-    return dict(kept.values())
+def _first_difference(model: nn.Module, skeleton: nn.Module) -> str | None:
+    state, expected = model.state_dict(), skeleton.state_dict()
+    for name in state | expected:
+        path, _, member = name.rpartition(".")
+        if name not in state:
+            return f"{name} is not among its parameters, as after parametrizing or pruning"
+        if is_packed(module := model.get_submodule(path)):
+            continue
+        if name not in expected:
+            return f"the config has no {name}"
+        if state[name].shape != expected[name].shape:
+            return f"{name} is {list(state[name].shape)}, not {list(expected[name].shape)}"
+        built = skeleton.get_submodule(path)
+        is_replaced = member == "weight" and type(module) is not type(built)
+        if is_replaced and (float_matrix(module) is None) != (float_matrix(built) is None):
+            return f"{path} is a {type(module).__name__}, not a {type(built).__name__}"
+    return None
 
 
-def _config_entries(model: Any) -> dict[str, Any]:
-    dtype = str(model.dtype).removeprefix("torch.")
-    known = next(c for c in type(model).__mro__ if c.__module__.startswith("transformers."))
-    entries: dict[str, Any] = json.loads(model.config.to_json_string())
-    return entries | {"architectures": [known.__name__], "dtype": dtype}
+def _own_checkpoint(model: Any, config: Config) -> tuple[dict[str, Tensor], dict[str, Any]]:
+    """The tensors, and what the metadata says of them."""
 
+    def weights() -> Iterator[tuple[str, Quantized]]:
+        yield from contents.packed_layers(model)
+        for path, layer, layout in contents.layers_to_round(model, config):
+            weight = contents.calibrated_weight(layer, layout)
+            yield path, weight or packing.unpack(round_and_pack(layer.matrix.cpu(), layout), layout)
 
-def _write_own(model: Any, config: Config, folder: Path) -> None:
-    """The weights' file has the configs too, so that replacing that one file replaces the save."""
     tensors: dict[str, Tensor] = {}
     layers = {}
-    for name, weight in _layers(model, config, rotated=True):
-        layers[name] = {
-            "format": str(weight.format),
-            "shape": [len(weight.codes), weight.in_features],
-        }
-        tensors |= {f"{name}.{part}": x.contiguous() for part, x in own.encode(weight).items()}
-    options, entries, generation = (
-        config.for_device(model.device.type),
-        _config_entries(model),
-        None,
-    )
-    if model.can_generate():
-        generation = json.loads(model.generation_config.to_json_string())
-        (folder / "generation_config.json").write_text(json.dumps(generation, indent=2))
-    saved = {
+    for path, weight in weights():
+        shape = [len(weight.codes), weight.in_features]
+        layers[path] = {"format": str(weight.format), "shape": shape}
+        tensors |= {f"{path}.{part}": x.contiguous() for part, x in own.encode(weight).items()}
+    options = config.for_device(model.device.type)
+    return tensors | contents.float_state(model, layers), {
         "version": own.VERSION,
         "layers": layers,
         "options": {name: getattr(options, name) for name in own.SAVED_OPTIONS},
-        "config": entries,
-        "generation_config": generation,
     }
-    tensors |= _float_state(model, set(layers))
-    safetensors.torch.save_file(
-        tensors, folder / OWN_WEIGHTS, {own.METADATA_KEY: json.dumps(saved)}
-    )
-    (folder / "config.json").write_text(json.dumps(entries, indent=2))
-
-
-def _write_compressed(model: Any, config: Config, folder: Path) -> None:
-    tensors: dict[str, Tensor] = {}
-    groups = {}
-    for name, weight in _layers(model, config, rotated=False):
-        groups[name], parts = compressed_tensors.encode(name, weight)
-        tensors |= {f"{name}.{part}": x.contiguous() for part, x in parts.items()}
-    if not groups:
-        raise ValueError("no layer is quantized; use save_pretrained for a float model")
-    linears = [name for name, module in model.named_modules() if isinstance(module, nn.Linear)]
-    settings = compressed_tensors.settings_for(groups, [n for n in linears if n not in groups])
-    tensors |= _float_state(model, set(groups))
-    # transformers knows the names that other engines expect for this architecture.
-    model.save_pretrained(folder, state_dict=tensors, max_shard_size=2**62)
-    entries = _config_entries(model) | {"quantization_config": settings}
-    (folder / "config.json").write_text(json.dumps(entries, indent=2))

@@ -7,13 +7,17 @@ from torch import Tensor, nn
 
 from ..formats import packing
 from ..formats.format import Layout, parse_format
+from .linear_layers import as_linear_layer
 
 
 def float_matrix(module: nn.Module) -> Tensor | None:
     """The weight as [out_features, in_features], if a module does nothing but multiply by it."""
-    if type(module) is nn.Linear:
-        return module.weight
-    return module.get_parameter("weight").T if type(module).__name__ == "Conv1D" else None
+    layer = as_linear_layer(module)
+    return layer.matrix if layer is not None and layer.is_plain else None
+
+
+def is_packed(module: object) -> bool:
+    return isinstance(module, QuantizedLinear | QuantizedEmbedding)
 
 
 class QuantizedLinear(nn.Linear):
@@ -25,6 +29,7 @@ class QuantizedLinear(nn.Linear):
         layout: Layout,
         bias: nn.Parameter | None = None,
         activation_scheme: str = "dynamic",
+        dtype: torch.dtype = torch.float32,
     ) -> None:
         nn.Module.__init__(self)
         packing.check_packed(packed, layout)
@@ -33,6 +38,9 @@ class QuantizedLinear(nn.Linear):
         self.activation_scheme = activation_scheme
         self.weight = nn.Parameter(packed, requires_grad=False)
         self.register_parameter("bias", bias)
+        # The dtype that a float weight would have. In a buffer, it follows `model.to(dtype)`.
+        self.like: Tensor
+        self.register_buffer("like", packed.new_empty(0, dtype=dtype), persistent=False)
 
     @property
     def layout(self) -> Layout:
@@ -46,6 +54,11 @@ class QuantizedLinear(nn.Linear):
             self.format, self.out_features, self.in_features, self.activation_scheme,
         )  # fmt: skip
         return y
+
+    @property
+    def W_q(self) -> Tensor:
+        """peft reads a layer that has this attribute through `dequantize`, as DoRA must."""
+        return self.weight
 
     def dequantize(self) -> Tensor:
         """The float32 weight of [out_features, in_features]."""
@@ -61,23 +74,28 @@ class QuantizedLinear(nn.Linear):
 class QuantizedEmbedding(nn.Embedding):
     """An embedding that is tied to a `QuantizedLinear`, and reads its rows."""
 
-    def __init__(self, tied: QuantizedLinear, dtype: torch.dtype, padding_idx: Any = None) -> None:
+    def __init__(self, tied: QuantizedLinear, padding_idx: Any = None) -> None:
         nn.Module.__init__(self)
         self.format = tied.format
         self.num_embeddings, self.embedding_dim = tied.out_features, tied.in_features
         self.padding_idx, self.max_norm, self.norm_type = padding_idx, None, 2.0
         self.scale_grad_by_freq = self.sparse = False
         self.weight = tied.weight
-        # A buffer, so that the dtype of the result follows `model.to(dtype)`.
         self.like: Tensor
-        like = torch.empty(0, dtype=dtype, device=tied.weight.device)
-        self.register_buffer("like", like, persistent=False)
+        self.register_buffer("like", tied.like.clone(), persistent=False)
 
     def forward(self, input: Tensor) -> Tensor:
         rows: Tensor = torch.ops.qcompile.dequantize(
             self.weight, input, self.format, self.num_embeddings, self.embedding_dim
         )
         return rows.to(self.like.dtype)
+
+    def dequantize(self) -> Tensor:
+        """The float32 table."""
+        table: Tensor = torch.ops.qcompile.dequantize(
+            self.weight, None, self.format, self.num_embeddings, self.embedding_dim
+        )
+        return table
 
     def extra_repr(self) -> str:
         return f"{super().extra_repr()}, format={self.format}"

@@ -1,5 +1,7 @@
 """The format of each linear module, for the features that see modules rather than graphs."""
 
+from collections.abc import Mapping
+
 from torch import Tensor, nn
 
 from ..config import Config
@@ -10,24 +12,33 @@ from ..kernels.quantized import PackedKernel
 from ..kernels.registry import kernel_for
 from ..passes.graph.sites import LinearSite
 from . import naming
-from .layers import float_matrix
+from .linear_layers import LinearLayer
 
 
-def chosen_layouts(model: nn.Module, config: Config) -> dict[str, Layout]:
-    """By module path, for the float layers that compiling would quantize."""
-    layouts = {}
-    for name, module in model.named_modules():
-        if (matrix := float_matrix(module)) is None:
-            continue
-        options = config.for_device("cpu" if matrix.is_meta else matrix.device.type)
-        (out_features, in_features), names = matrix.shape, [f"{name}.weight"]
-        site = LinearSite(in_features, out_features, weight_dtype=matrix.dtype)
-        stays = refuse_to_quantize(site) or naming.is_skipped("linear", names, options.skip)
-        if options.weight_dtype != "float" and not stays and "lora_" not in name:
-            is_output = naming.is_output_layer(model, module.get_parameter("weight"), names)
-            format = choose_format(options.weight_dtype, options.group_size, in_features, is_output)
-            layouts[name] = Layout(format, out_features, in_features)
+def chosen_layouts(
+    model: nn.Module, layers: Mapping[str, LinearLayer], config: Config
+) -> dict[str, Layout]:
+    """By module path, for those of a model's linear layers that compiling would quantize."""
+    layouts, aliases = {}, naming.tensor_names(model)
+    for path, layer in layers.items():
+        names = aliases.get(id(layer.weight), [f"{path}.weight"])
+        # Compiling knows an adapter by the way its two layers connect, which no module shows.
+        if "lora_" not in path and (layout := layout_for(model, layer.matrix, names, config)):
+            layouts[path] = layout
     return layouts
+
+
+def layout_for(model: nn.Module, matrix: Tensor, names: list[str], config: Config) -> Layout | None:
+    """None if the matrix stays in float. `names` are those of the parameter that it lies in."""
+    options = config.for_device("cpu" if matrix.is_meta else matrix.device.type)
+    out_features, in_features = matrix.shape
+    site = LinearSite(in_features, out_features, weight_dtype=matrix.dtype)
+    stays = refuse_to_quantize(site) or naming.is_skipped("linear", names, options.skip)
+    if stays or options.weight_dtype == "float":
+        return None
+    is_output = naming.is_output_layer(model, model.get_parameter(names[0]), names)
+    format = choose_format(options.weight_dtype, options.group_size, in_features, is_output)
+    return Layout(format, out_features, in_features)
 
 
 def round_and_pack(matrix: Tensor, layout: Layout) -> Tensor:

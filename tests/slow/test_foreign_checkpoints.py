@@ -189,16 +189,69 @@ def test_block_fp8_with_partial_blocks(tmp_path):
     assert_loads_as(tmp_path, model)
 
 
+def mixtral():
+    return tiny(transformers.MixtralForCausalLM, num_key_value_heads=2, num_local_experts=2)
+
+
+def qwen_moe():
+    """With a router that compiling quantizes, a shared expert, and experts one group wide."""
+    sizes = {"moe_intermediate_size": 32, "shared_expert_intermediate_size": 64, "hidden_size": 128}
+    experts = {"num_experts": 32, "num_experts_per_tok": 32, "num_key_value_heads": 2}
+    return tiny(transformers.Qwen2MoeForCausalLM, num_hidden_layers=1, **sizes, **experts)
+
+
+def falcon():
+    sizes = {"vocab_size": 256, "hidden_size": 128, "num_attention_heads": 4}
+    config = transformers.FalconConfig(num_hidden_layers=1, **sizes)
+    return transformers.FalconForCausalLM(config).eval()
+
+
+def read_by_transformers(folder):
+    model, report = transformers.AutoModelForCausalLM.from_pretrained(
+        folder, output_loading_info=True
+    )
+    assert not any(report.values())
+    return model(IDS).logits
+
+
+@pytest.mark.parametrize("make", [llama, mixtral, qwen_moe])
 @pytest.mark.parametrize("weight_dtype", ["int8", "int4", "fp8"])
-def test_transformers_reads_our_compressed_tensors(tmp_path, weight_dtype):
-    model = llama()
+def test_transformers_reads_our_compressed_tensors(tmp_path, weight_dtype, make):
+    model = make()
     expected = model(IDS).logits
-    qcompile.compile(model, weight_dtype=weight_dtype)
+    qcompile.compile(model, weight_dtype=weight_dtype, activation_scheme="none")
     qcompile.save(model, tmp_path, "compressed-tensors")
-    theirs = transformers.AutoModelForCausalLM.from_pretrained(tmp_path)(IDS).logits
+    theirs = read_by_transformers(tmp_path)
     ours = qcompile.uncompile(qcompile.load(tmp_path, activation_scheme="none"))
     assert error(ours(IDS).logits, theirs) < 0.005
     assert 0 < error(theirs, expected) < {"int8": 0.03, "int4": 0.3, "fp8": 0.1}[weight_dtype]
+    tensors = safetensors.torch.load_file(tmp_path / "model.safetensors")
+    weights = [x for name, x in tensors.items() if ".experts." in name and "scale" not in name]
+    assert all(x.dtype is not torch.float32 for x in weights)
+
+
+@pytest.mark.parametrize("make", [llama, falcon, mixtral])
+def test_int8_is_written_as_w8a8(tmp_path, make):
+    from compressed_tensors import quantization
+
+    qcompile.save(model := make(), tmp_path, "compressed-tensors")
+    settings = json.loads((tmp_path / "config.json").read_text())["quantization_config"]
+    written = quantization.QuantizationConfig.model_validate(settings).config_groups["group_0"]
+    preset = quantization.preset_name_to_scheme("W8A8", ["Linear"])
+    assert written.format == "int-quantized"
+    assert (written.weights, written.input_activations) == (
+        preset.weights,
+        preset.input_activations,
+    )
+    assert 0 < error(read_by_transformers(tmp_path), model(IDS).logits) < 0.03
+
+
+@pytest.mark.parametrize("skip", ["*.experts", "*.0.mlp"])
+def test_transformers_reads_experts_that_were_skipped(tmp_path, skip):
+    expected = (model := mixtral())(IDS).logits
+    qcompile.save(qcompile.compile(model, skip=[skip]), tmp_path, "compressed-tensors")
+    assert error(read_by_transformers(tmp_path), expected) < 0.03
+    assert error(qcompile.uncompile(qcompile.load(tmp_path))(IDS).logits, expected) < 0.03
 
 
 def test_rotated_weights_are_not_written_for_other_engines(tmp_path):

@@ -7,11 +7,15 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..formats import int8, packing, rounding
-from ..formats.format import Format, Layout, Quantized
-from .reader import INT32, Reader, split_words, unrotated, words_for
+from ...formats import int8, packing, rounding
+from ...formats.format import Format, Layout, Quantized
+from ..reader import INT32, Reader, split_words, unrotated, words_for
 
 _FORMATS = ("pack-quantized", "int-quantized", "float-quantized", "naive-quantized")
+_LARGEST = {"int4": 7, "int8": int8.LARGEST, "fp8": rounding.FP8_LARGEST}
+_INT8_PER_TOKEN = {
+    "num_bits": 8, "type": "int", "symmetric": True, "strategy": "token", "dynamic": True,
+}  # fmt: skip
 
 
 class CompressedTensors(Reader):
@@ -104,18 +108,28 @@ def round_unrotated(matrix: Tensor, layout: Layout) -> Quantized:
     """The nearest thing to `layout` that other engines read, with scales in the weight's dtype."""
     format, matrix = layout.format, matrix.detach()
     if format.bits == 4:
-        # The format has no partial groups.
-        sizes = (size for size in (format.group_size, 64, 32) if layout.in_features % size == 0)
-        return rounding.quantize(matrix, Format("uint4", next(sizes, 0), matrix.dtype, "plain"))
-    is_float = format.codes == "fp8"
-    largest = rounding.FP8_LARGEST if is_float else int8.LARGEST
-    scales = int8.step_for(matrix.float(), largest).clamp_min(torch.finfo(matrix.dtype).tiny)
+        group_size = whole_groups(format.group_size, layout.in_features)
+        return rounding.quantize(matrix, Format("uint4", group_size, matrix.dtype, "plain"))
+    return round_symmetric(matrix, format.weight_dtype)
+
+
+def whole_groups(group_size: int, width: int) -> int:
+    """The format has no partial groups."""
+    return next((size for size in (group_size, 64, 32) if width % size == 0), 0)
+
+
+def round_symmetric(matrix: Tensor, weight_dtype: str, group_size: int = 0) -> Quantized:
+    """Without zero points. A `group_size` of 0 gives each row one scale."""
+    width, largest = group_size or matrix.shape[1], _LARGEST[weight_dtype]
+    groups = matrix.detach().float().reshape(-1, width)
+    scales = int8.step_for(groups, largest).clamp_min(torch.finfo(matrix.dtype).tiny)
     scales = scales.to(matrix.dtype)
-    exact = (matrix.float() / scales).clamp(-largest, largest)
-    if is_float:
-        return unrotated("fp8", exact.to(torch.float8_e4m3fn), scales, None, layout.in_features)
-    zeros = torch.full_like(scales, 128, dtype=torch.uint8)
-    return unrotated("uint8", (exact.round() + 128).byte(), scales, zeros, layout.in_features)
+    exact = (groups / scales).clamp(-largest, largest).view(matrix.shape)
+    scales = scales.view(len(matrix), -1)
+    if weight_dtype == "fp8":
+        return unrotated("fp8", exact.to(torch.float8_e4m3fn), scales, None, width)
+    zeros = torch.full_like(scales, largest + 1, dtype=torch.uint8)
+    return unrotated(f"u{weight_dtype}", (exact.round() + largest + 1).byte(), scales, zeros, width)
 
 
 def _join_words(fields: Tensor, bits: int) -> Tensor:
@@ -123,10 +137,12 @@ def _join_words(fields: Tensor, bits: int) -> Tensor:
     return (fields if bits == 8 else packing.join_nibbles(fields, 1)).view(torch.int32)
 
 
-def encode(name: str, weight: Quantized) -> tuple[dict[str, Any], dict[str, Tensor]]:
+def encode(
+    name: str, weight: Quantized, rounds_activations: bool
+) -> tuple[dict[str, Any], dict[str, Tensor]]:
     """A layer's entry in `config_groups`, less its targets, and its tensors."""
-    format, inputs, codes, scales, zeros, _ = weight
-    codes, width = codes[:, :inputs], format.group_width(inputs)
+    format, inputs, scales, zeros = weight.format, weight.in_features, weight.scales, weight.zeros
+    codes, width = weight.codes[:, :inputs], format.group_width(inputs)
     scheme: dict[str, Any] = {"num_bits": format.bits, "symmetric": True, "strategy": "channel"}
     if format.channels != "plain":
         raise ValueError(
@@ -143,6 +159,15 @@ def encode(name: str, weight: Quantized) -> tuple[dict[str, Any], dict[str, Tens
             scheme, scales = scheme | {"strategy": "block", "block_structure": [128, 128]}, blocks
         group = {"format": "float-quantized", "weights": scheme | {"type": "float"}}
         return group, {"weight": codes, "weight_scale": scales}
+    is_symmetric = bool((zeros == 2 ** (format.bits - 1)).all())
+    if rounds_activations and format.bits == 8 and is_symmetric and width >= inputs:
+        # W8A8, which is what vLLM's CPU kernels run.
+        group = {"format": "int-quantized", "weights": scheme | {"type": "int"}}
+        signed = (codes - zeros).view(torch.int8)
+        return group | {"input_activations": _INT8_PER_TOKEN}, {
+            "weight": signed,
+            "weight_scale": scales,
+        }
     if width < inputs:
         scheme |= {"strategy": "group", "group_size": width}
     tensors = {
@@ -150,26 +175,28 @@ def encode(name: str, weight: Quantized) -> tuple[dict[str, Any], dict[str, Tens
         "weight_scale": scales,
         "weight_shape": torch.tensor(codes.shape),
     }
-    if (zeros != 2 ** (format.bits - 1)).any():
+    if not is_symmetric:
         scheme["symmetric"] = False
         tensors["weight_zero_point"] = _join_words(zeros.T, format.bits).T
     return {"format": "pack-quantized", "weights": scheme | {"type": "int"}}, tensors
 
 
-def settings_for(groups: dict[str, dict[str, Any]], ignored: list[str]) -> dict[str, Any]:
-    """The `quantization_config` for layers with these entries."""
-    distinct = list({repr(group): group for group in groups.values()}.values())
-    formats = {group["format"] for group in distinct}
+def settings_for(
+    layers: dict[str, dict[str, Any]], patterns: dict[str, dict[str, Any]], ignored: list[str]
+) -> dict[str, Any]:
+    """The `quantization_config` for entries by layer, and by regular expression."""
+    distinct = list({repr(group): group for group in layers.values()}.values())
 
     def targets(group: dict[str, Any]) -> list[str]:
-        return ["Linear"] if len(distinct) == 1 else [n for n, g in groups.items() if g == group]
+        return ["Linear"] if len(distinct) == 1 else [n for n, g in layers.items() if g == group]
 
+    groups = [group | {"targets": targets(group)} for group in distinct]
+    groups += [group | {"targets": [f"re:{pattern}"]} for pattern, group in patterns.items()]
+    formats = {group["format"] for group in groups}
     return {
         "quant_method": "compressed-tensors",
         "quantization_status": "compressed",
         "format": formats.pop() if len(formats) == 1 else "mixed-precision",
-        "config_groups": {
-            f"group_{i}": g | {"targets": targets(g)} for i, g in enumerate(distinct)
-        },
+        "config_groups": {f"group_{i}": group for i, group in enumerate(groups)},
         "ignore": ignored,
     }

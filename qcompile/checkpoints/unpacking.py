@@ -1,0 +1,84 @@
+"""Gives a packed layer a float weight again, where other code must have one."""
+
+import copy
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ..weights.layers import QuantizedEmbedding, QuantizedLinear
+
+
+def unpack_layer(model: nn.Module, layer: nn.Module) -> None:
+    """Replaces a layer, and all that are tied to it, by float ones with its values."""
+    if not isinstance(layer, QuantizedLinear | QuantizedEmbedding):
+        return
+    with torch.inference_mode(False):
+        weight = nn.Parameter(layer.dequantize().to(layer.like.dtype))
+    for path, packed in list(model.named_modules(remove_duplicate=False)):
+        unpacked: nn.Module
+        if isinstance(packed, QuantizedLinear) and packed.weight is layer.weight:
+            unpacked = nn.Linear(packed.in_features, packed.out_features, device="meta")
+            unpacked.bias = packed.bias
+        elif isinstance(packed, QuantizedEmbedding) and packed.weight is layer.weight:
+            unpacked = nn.Embedding(len(weight), weight.shape[1], packed.padding_idx, device="meta")
+        else:
+            continue
+        unpacked.weight = weight
+        model.set_submodule(path, unpacked.train(packed.training))
+
+
+def needed_in_float(model: Any, paths: list[str]) -> list[str]:
+    """Of packed layers whose weight some code may read, those that a short run does not clear.
+
+    Such code is often for a setting that is off, or for another device.
+    """
+    if not paths or model.main_input_name != "input_ids":
+        return paths
+    twin = _twin(model)
+    watched = {path: _Watched(twin.get_submodule(path)) for path in paths}
+    for path, watcher in watched.items():
+        twin.set_submodule(path, watcher)
+    try:
+        _run_briefly(twin)
+    except Exception:  # The input is a guess. A model that rejects it keeps all of them in float.
+        return paths
+    return [path for path, watcher in watched.items() if watcher.was_read or not watcher.was_called]
+
+
+def _twin(model: nn.Module) -> Any:
+    """A copy that a run is free to change. Its float weights are zeros that take no memory."""
+
+    def stand_in(weight: nn.Parameter) -> nn.Parameter:
+        if not weight.is_floating_point():
+            return weight
+        return nn.Parameter(weight.new_zeros(()).expand_as(weight))
+
+    return copy.deepcopy(model, {id(weight): stand_in(weight) for weight in model.parameters()})
+
+
+@torch.no_grad()
+def _run_briefly(model: Any) -> None:
+    """A prompt and a step after it, for which models often have separate code."""
+    ids = torch.ones(1, 2, dtype=torch.long)
+    inputs = {"input_ids": ids, "attention_mask": ids}
+    if model.can_generate():
+        model.generate(**inputs, min_new_tokens=2, max_new_tokens=2, do_sample=False)
+    else:
+        model(**inputs)
+
+
+class _Watched(nn.Module):
+    def __init__(self, layer: QuantizedLinear) -> None:
+        super().__init__()
+        self.layer, self.bias = layer, layer.bias
+        self.was_called = self.was_read = False
+
+    @property
+    def weight(self) -> Tensor:
+        self.was_read = True
+        return self.layer.dequantize().to(self.layer.like.dtype)
+
+    def forward(self, input: Tensor) -> Any:
+        self.was_called = True
+        return self.layer(input)

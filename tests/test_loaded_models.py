@@ -1,0 +1,159 @@
+"""transformers and peft meet a model that holds packed weights."""
+
+import copy
+import pickle
+from unittest import mock
+
+import peft
+import pytest
+import torch
+import transformers
+from support import as_written, error, run_python, tiny
+
+import qcompile
+from qcompile.weights.layers import QuantizedLinear
+
+IDS = torch.arange(3, 15)[None]
+
+
+def logits(model):
+    return as_written(model, IDS).logits
+
+
+def llama(**settings):
+    """Its keys and values are too narrow to be quantized."""
+    return tiny(transformers.LlamaForCausalLM, num_key_value_heads=1, **settings)
+
+
+def load(model, folder):
+    model.save_pretrained(folder / "float")
+    return qcompile.load(folder / "float")
+
+
+@pytest.fixture
+def loaded(tmp_path):
+    return load(llama(), tmp_path)
+
+
+def contents(folder):
+    return {path.name: path.read_bytes() for path in folder.iterdir()}
+
+
+@pytest.mark.parametrize("derive", [lambda model: model, copy.deepcopy, qcompile.uncompile])
+def test_save_pretrained_writes_what_load_reads(tmp_path, loaded, derive):
+    derive(loaded).save_pretrained(tmp_path / "saved", state_dict=loaded.state_dict())
+    assert torch.equal(logits(qcompile.load(tmp_path / "saved")), logits(loaded))
+
+
+def test_save_pretrained_never_replaces_a_float_checkpoint_even_in_another_process(
+    tmp_path, loaded
+):
+    before = contents(tmp_path / "float")
+    (tmp_path / "pickled").write_bytes(pickle.dumps(loaded))
+    code = """
+        import pathlib, pickle, sys
+        folder = pathlib.Path(sys.argv[1])
+        try:
+            pickle.loads((folder / "pickled").read_bytes()).save_pretrained(folder / "float")
+        except FileExistsError as error:
+            print(error)
+    """
+    assert "qcompile.save never replaces" in run_python(code, tmp_path)
+    assert contents(tmp_path / "float") == before
+
+
+def test_a_model_that_was_given_a_packed_layer_saves_it(tmp_path, loaded):
+    parent = llama()
+    parent.model.layers[1] = loaded.model.layers[1]
+    parent.save_pretrained(tmp_path / "saved")
+    assert torch.equal(logits(qcompile.load(tmp_path / "saved")), logits(parent))
+
+
+@pytest.mark.parametrize("given", [{"variant": "a"}, {"state_dict": {}}])
+def test_save_pretrained_refuses_what_it_cannot_honour(tmp_path, loaded, given):
+    with pytest.raises(ValueError, match=r"qcompile\.save, so its save_pretrained cannot take"):
+        loaded.save_pretrained(tmp_path / "saved", **given)
+    assert not (tmp_path / "saved").exists()
+
+
+def test_push_to_hub_uploads_what_load_reads(loaded, monkeypatch):
+    uploaded = []
+    for name in ("hf_api", "create_and_tag_model_card"):
+        monkeypatch.setattr(transformers.utils.hub, name, mock.MagicMock())
+    loaded._upload_modified_files = lambda path, *_, **__: uploaded.append(qcompile.load(path))
+    loaded.push_to_hub("someone/model")
+    assert torch.equal(logits(*uploaded), logits(loaded))
+
+
+def test_a_trainer_writes_what_load_reads(tmp_path, loaded):
+    arguments = transformers.TrainingArguments(tmp_path / "run", use_cpu=True, report_to=[])
+    transformers.Trainer(loaded, arguments).save_model()
+    assert torch.equal(logits(qcompile.load(tmp_path / "run")), logits(loaded))
+
+
+def lora(**settings):
+    torch.manual_seed(1)
+    return peft.LoraConfig(**{"init_lora_weights": False} | settings)
+
+
+def test_save_pretrained_still_writes_added_adapters_alone(tmp_path, loaded):
+    loaded.add_adapter(lora())
+    loaded.save_pretrained(tmp_path / "saved")
+    assert [path.name for path in (tmp_path / "saved").glob("*.safetensors")] == [
+        "adapter_model.safetensors"
+    ]
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"use_dora": True},
+        {"use_dora": True, "target_modules": ["embed_tokens"]},
+        {"modules_to_save": ["lm_head", "mlp"]},
+    ],
+)
+@pytest.mark.filterwarnings("ignore:Model has `tie_word_embeddings")
+def test_adapters_that_read_the_weight_get_its_values(tmp_path, settings):
+    loaded = load(model := llama(tie_word_embeddings=True), tmp_path)
+    results = [logits(peft.get_peft_model(m, lora(**settings)).eval()) for m in (loaded, model)]
+    assert 0 < error(*results) < 0.05
+
+
+@pytest.mark.parametrize("config", [peft.LoraConfig, peft.IA3Config])
+@pytest.mark.parametrize("merge", ["merge_and_unload", "merge_adapter"])
+def test_merging_is_refused_before_any_layer_changes(loaded, config, merge):
+    settings = {"feedforward_modules": []} if config is peft.IA3Config else {}
+    model = peft.get_peft_model(loaded, config(target_modules=["v_proj", "o_proj"], **settings))
+    for weight in model.parameters():
+        weight.add_(weight.requires_grad)
+    before = copy.deepcopy(model.state_dict())
+    for adapted in (model, copy.deepcopy(model)):
+        with pytest.raises(ValueError, match=r"o_proj\.base_layer: qcompile\.load holds it quant"):
+            getattr(adapted, merge)()
+        torch.testing.assert_close(adapted.state_dict(), before, rtol=0, atol=0)
+
+
+def test_adapters_of_float_layers_merge(loaded):
+    model = peft.get_peft_model(loaded, lora(target_modules=["v_proj"])).eval()
+    expected = logits(model)
+    assert error(logits(model.merge_and_unload()), expected) < 0.01
+
+
+@pytest.mark.parametrize(
+    ("model_class", "settings"),
+    [
+        ("LlamaForCausalLM", {}),
+        ("LlamaForCausalLM", {"tie_word_embeddings": True}),
+        ("Gemma2ForCausalLM", {"head_dim": 16}),
+        ("BertForMaskedLM", {}),
+    ],
+)
+def test_resizing_keeps_the_old_tokens_and_the_other_layers_packed(tmp_path, model_class, settings):
+    loaded = load(tiny(getattr(transformers, model_class), vocab_size=250, **settings), tmp_path)
+    expected = logits(loaded)
+    loaded.resize_token_embeddings(260, mean_resizing=False)
+    assert error(logits(loaded)[..., :250], expected) < 0.02
+    assert any(isinstance(module, QuantizedLinear) for module in loaded.modules())
+    loaded.save_pretrained(tmp_path / "saved")
+    assert error(logits(qcompile.load(tmp_path / "saved")), logits(loaded)) < 0.03
+    assert as_written(loaded, torch.tensor([[259]])).logits.shape == (1, 1, 260)
