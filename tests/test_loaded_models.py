@@ -69,6 +69,36 @@ def test_a_model_that_was_given_a_packed_layer_saves_it(tmp_path, loaded):
     assert torch.equal(logits(qcompile.load(tmp_path / "saved")), logits(parent))
 
 
+def test_a_model_built_around_a_loaded_one_keeps_it_and_saves(tmp_path):
+    decoder = load(
+        tiny(
+            transformers.BertLMHeadModel, vocab_size=250, is_decoder=True, add_cross_attention=True
+        ),
+        tmp_path,
+    )
+    expected = logits(decoder)
+    parent = transformers.EncoderDecoderModel(None, tiny(transformers.BertModel), decoder).eval()
+    assert torch.equal(logits(decoder), expected)
+    parent.save_pretrained(tmp_path / "saved")
+    assert torch.equal(logits(qcompile.load(tmp_path / "saved").decoder), expected)
+
+
+def test_a_part_with_only_the_packed_embedding_saves(tmp_path):
+    body = load(llama(tie_word_embeddings=True), tmp_path).model
+    body.save_pretrained(tmp_path / "saved")
+    assert (
+        error(as_written(qcompile.load(tmp_path / "saved"), IDS)[0], as_written(body, IDS)[0])
+        < 0.01
+    )
+
+
+def test_tying_again_keeps_a_packed_layer_that_shares_a_float_embedding_working(tmp_path):
+    loaded = load(tiny(transformers.Gemma2ForCausalLM, head_dim=16), tmp_path)
+    expected = logits(loaded)
+    loaded.tie_weights()
+    assert error(logits(loaded), expected) < 0.02
+
+
 @pytest.mark.parametrize("given", [{"variant": "a"}, {"state_dict": {}}])
 def test_save_pretrained_refuses_what_it_cannot_honour(tmp_path, loaded, given):
     with pytest.raises(ValueError, match=r"qcompile\.save, so its save_pretrained cannot take"):

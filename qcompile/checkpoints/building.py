@@ -21,7 +21,7 @@ from .description import Description
 from .files import Tensors
 from .reader import Reader
 from .transformers_names import checkpoint_renamer
-from .unpacking import needed_in_float, unpack_layer
+from .unpacking import needed_in_float, put_layer, unpack_layer
 
 _WEIGHT_DTYPES = (*FLOATS, torch.float64)
 
@@ -206,12 +206,11 @@ class Builder:
             bias = nn.Parameter(self.biases[path].to(self.dtype, copy=True))
         scheme = self.config.for_device("cpu").activation_scheme
         layer = QuantizedLinear(*self.bits[path], bias, scheme, self.dtype)
-        model.set_submodule(path, layer.eval())
+        put_layer(model, path, layer)
         for other in self._sharing_weight(path):
             table = model.get_submodule(other)
             if type(table) is nn.Embedding and 0 in table.weight.stride():
-                tied = QuantizedEmbedding(layer, table.padding_idx)
-                model.set_submodule(other, tied.eval())
+                put_layer(model, other, QuantizedEmbedding(layer, table.padding_idx))
 
 
 def _path_of(name: str) -> str:

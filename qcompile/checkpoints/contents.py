@@ -10,7 +10,7 @@ from ..config import Config
 from ..formats import packing
 from ..formats.format import Layout, Quantized
 from ..weights.calibrated import Calibration
-from ..weights.layers import QuantizedLinear
+from ..weights.layers import QuantizedEmbedding, QuantizedLinear
 from ..weights.linear_layers import LinearLayer, linear_layers
 from ..weights.module_formats import chosen_layouts
 
@@ -40,10 +40,14 @@ def float_state(model: nn.Module, quantized: Collection[str]) -> dict[str, Tenso
     packed = {id(state.pop(f"{path}.weight")) for path in quantized}
     kept: dict[int, tuple[str, Tensor]] = {}
     for name, tensor in state.items():
-        holder = model.get_submodule(name.rpartition(".")[0])
+        holder: Any = model.get_submodule(name.rpartition(".")[0])
         reads_packed = type(holder) is nn.Embedding or not tensor.is_floating_point()
-        if id(tensor) not in packed or not reads_packed:
-            kept.setdefault(id(tensor), (name, tensor.detach().cpu().contiguous()))
+        if id(tensor) in kept or (id(tensor) in packed and reads_packed):
+            continue
+        # A part of a model may have the embedding without the layer that it is tied to.
+        is_table = isinstance(holder, QuantizedEmbedding)
+        values = holder.dequantize().to(holder.like.dtype) if is_table else tensor.detach()
+        kept[id(tensor)] = name, values.cpu().contiguous()
     return dict(kept.values())
 
 

@@ -1,7 +1,7 @@
 """Keeps transformers and peft from taking a packed weight's bytes for a float matrix.
 
 Any model may come to hold a packed layer, as a copy or a parent does, and none is told of it. So
-once such a layer exists, two methods of `PreTrainedModel` look for one first. A model without one
+once such a layer exists, three methods of `PreTrainedModel` look for one first. A model without one
 gets transformers' own method.
 """
 
@@ -15,11 +15,11 @@ from torch import nn
 from torch.nn.modules.module import register_module_module_registration_hook
 from transformers import PreTrainedModel
 
-from ..weights.layers import is_packed
+from ..weights.layers import QuantizedLinear, is_packed
 from .adapters import on_new_submodule
 from .saving import save_packed
 from .transformers_names import saves_only_adapters
-from .unpacking import unpack_layer
+from .unpacking import float_layer, put_layer, unpack_layer
 
 
 def guard(model: nn.Module) -> None:
@@ -38,6 +38,7 @@ class _Guards:
 def _installed() -> _Guards:
     _divert("save_pretrained", _save_pretrained)
     _divert("resize_token_embeddings", _resize_token_embeddings)
+    _divert("tie_weights", _tie_weights)
     register_module_module_registration_hook(on_new_submodule)  # type: ignore[arg-type]
     return _Guards()
 
@@ -89,3 +90,14 @@ def _resize_token_embeddings(model: Any, proceed: Callable[[], Any], given: dict
             for part in () if table is None else list(table.modules()):
                 unpack_layer(model, part)
     return proceed()
+
+
+def _tie_weights(model: Any, proceed: Callable[[], Any], _: dict[str, Any]) -> Any:
+    result = proceed()
+    for path, layer in list(model.named_modules(remove_duplicate=False)):
+        if isinstance(layer, QuantizedLinear) and layer.weight.is_floating_point():
+            put_layer(model, path, float_layer(layer, layer.get_parameter("weight")))
+        elif isinstance(layer, QuantizedLinear) and layer.bias is not None:
+            # Tying pads a bias to the rows of its weight, and a packed one has spare rows.
+            layer.bias.data = layer.bias.data[: layer.out_features]
+    return result

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
 
 
 def checkpoint_renamer(model: Any) -> Callable[[str], tuple[str, bool]]:
@@ -34,3 +34,8 @@ def as_published(model: Any, state: dict[str, Tensor]) -> dict[str, Tensor]:
 def saves_only_adapters(model: Any) -> bool:
     """Whether `save_pretrained` leaves the model's own weights out, as after `add_adapter`."""
     return bool(getattr(model, "_hf_peft_config_loaded", False))
+
+
+def mark_initialized(module: nn.Module) -> None:
+    """A model that is built around a module without this mark gives it random weights."""
+    vars(module)["_is_hf_initialized"] = True

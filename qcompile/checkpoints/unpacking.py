@@ -6,7 +6,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..weights.layers import QuantizedEmbedding, QuantizedLinear
+from ..weights.layers import QuantizedEmbedding, QuantizedLinear, is_packed
+from .transformers_names import mark_initialized
+
+
+def put_layer(model: nn.Module, path: str, layer: nn.Module) -> None:
+    mark_initialized(layer)
+    model.set_submodule(path, layer.train(model.get_submodule(path).training))
 
 
 def unpack_layer(model: nn.Module, layer: nn.Module) -> None:
@@ -15,17 +21,20 @@ def unpack_layer(model: nn.Module, layer: nn.Module) -> None:
         return
     with torch.inference_mode(False):
         weight = nn.Parameter(layer.dequantize().to(layer.like.dtype))
-    for path, packed in list(model.named_modules(remove_duplicate=False)):
-        unpacked: nn.Module
-        if isinstance(packed, QuantizedLinear) and packed.weight is layer.weight:
-            unpacked = nn.Linear(packed.in_features, packed.out_features, device="meta")
-            unpacked.bias = packed.bias
-        elif isinstance(packed, QuantizedEmbedding) and packed.weight is layer.weight:
-            unpacked = nn.Embedding(len(weight), weight.shape[1], packed.padding_idx, device="meta")
-        else:
-            continue
-        unpacked.weight = weight
-        model.set_submodule(path, unpacked.train(packed.training))
+    for path, other in list(model.named_modules(remove_duplicate=False)):
+        if is_packed(other) and other.weight is layer.weight:
+            put_layer(model, path, float_layer(other, weight))
+
+
+def float_layer(packed: Any, weight: nn.Parameter) -> nn.Module:
+    layer: nn.Module
+    if isinstance(packed, QuantizedLinear):
+        layer = nn.Linear(weight.shape[1], len(weight), device="meta")
+        layer.bias = packed.bias
+    else:
+        layer = nn.Embedding(len(weight), weight.shape[1], packed.padding_idx, device="meta")
+    layer.weight = weight
+    return layer
 
 
 def needed_in_float(model: Any, paths: list[str]) -> list[str]:
