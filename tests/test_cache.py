@@ -6,11 +6,13 @@ import pickle
 import pytest
 import torch
 import torch.nn.functional as F
+from generation import LOGITS_ERROR, PROMPT, WIDE, assert_quantized, llama, pair, untraced
 from support import error, tiny
-from transformers import DynamicCache, LlamaConfig, LlamaForCausalLM
+from transformers import DynamicCache, LlamaConfig, Qwen2ForCausalLM
 
 import qcompile
 from qcompile.formats import pages as reference
+from qcompile.kernels.cpu import memory
 
 ops = torch.ops.qcompile
 ROUNDING = {"auto": 1e-6, "int8": 0.01, "fp8_e4m3": 0.04, "fp8_e5m2": 0.08}
@@ -191,9 +193,150 @@ def test_an_unknown_dtype_or_device_is_refused():
         qcompile.KVCache(CONFIG, kv_cache_dtype="fp8").update(states, states, 0)
 
 
-def test_backward_through_the_cache_is_an_error():
-    model = tiny(LlamaForCausalLM)
-    with torch.enable_grad():
-        loss = model(torch.arange(5)[None], cache=qcompile.KVCache(model.config)).logits.sum()
-    with pytest.raises(RuntimeError, match="no gradient passes"):
-        loss.backward()
+@pytest.mark.parametrize("kv_cache_dtype", ["auto", "int8"])
+def test_a_quantized_model_on_the_cache_follows_eager(kv_cache_dtype):
+    fast, eager = pair(llama(num_hidden_layers=1))
+    cache, ids = qcompile.KVCache(fast.config, kv_cache_dtype), torch.randint(1, 256, (1, 70))
+    logits = [fast(part.clone(), cache=cache).logits for part in ids.split([60, 8, 1, 1], 1)]
+    assert error(torch.cat(logits, 1), eager(ids).logits) < LOGITS_ERROR
+    assert_quantized(fast)
+
+
+def test_without_max_model_len_it_outgrows_any_room():
+    caches = [qcompile.KVCache(CONFIG, "int8", expected_length=1), DynamicCache(config=CONFIG)]
+    for tokens in (100, 28, 1, 500):
+        assert error(*feed(caches, 2, tokens)) < ROUNDING["int8"]
+        for cache in caches:
+            cache.reorder_cache(torch.tensor([1, 1]))
+    assert caches[0].pool is not None
+
+
+def test_short_of_address_space_it_takes_what_it_needs(monkeypatch):
+    def scarce(size, reserve=memory.anonymous_pages):
+        if size > 2**20:
+            raise OSError("no address space")
+        return reserve(size)
+
+    monkeypatch.setattr(memory, "anonymous_pages", scarce)
+    assert error(*feed([qcompile.KVCache(CONFIG), DynamicCache(config=CONFIG)], 1, 70)) == 0
+
+
+def each_layer(edit):
+    def run(cache):
+        for layer in cache.layers:
+            edit(layer)
+
+    return run
+
+
+def evict(cache):
+    layer = cache.layers[0]
+    layer.keys, layer.values = layer.keys[:, :, ::2], layer.values[:, :, ::2]
+
+
+def assign(cache):
+    cache.layers[0].keys = cache.layers[0].values
+
+
+def replace_a_layer(cache):
+    cache.layers[0] = DynamicCache([(cache.layers[0].values, cache.layers[0].keys)]).layers[0]
+
+
+def fork_by_layers(cache):
+    twin = copy.copy(cache)
+    twin.layers = [copy.copy(layer) for layer in cache.layers]
+    cache.reset()
+    return twin
+
+
+def update_by_hand(cache):
+    for _ in range(2):
+        for index in (1, 0):
+            cache.update(*torch.ones(2, 2, 2, 3, 32), index)
+
+
+def edit_then_pickle(cache):
+    cache.layers[0].values.neg_()
+    return pickle.loads(pickle.dumps(cache))
+
+
+USES = {
+    "reading": each_layer(lambda layer: layer.keys.sum()),
+    "writing in place": each_layer(lambda layer: layer.values[:, :, -3:].neg_()),
+    "writing through .data": each_layer(lambda layer: layer.keys.data.mul_(2)),
+    "writing through NumPy": each_layer(lambda layer: layer.values.numpy().fill(1)),
+    "writing while iterating": lambda cache: [keys.neg_() for keys, *_ in cache] and None,
+    "assigning": assign,
+    "evicting": evict,
+    "a layer's own method": each_layer(lambda layer: layer.reorder_cache(torch.tensor([1, 0]))),
+    "replacing a layer": replace_a_layer,
+    "selecting by a mask": lambda cache: cache.batch_select_indices(torch.tensor([True, True])),
+    "updating by hand": update_by_hand,
+    "resetting": lambda cache: cache.reset(),
+    "a shallow copy": copy.copy,
+    "copies of the layers": fork_by_layers,
+    "a pickle after an edit": edit_then_pickle,
+    "rebuilding from its items": DynamicCache,
+}
+
+
+def described(cache):
+    layers = [(x.get_seq_length(), x.get_max_length(), x.is_initialized) for x in cache.layers]
+    return layers, cache.is_sliding, cache.get_seq_length(), list(cache)
+
+
+@pytest.mark.parametrize("is_compiled", [False, True])
+@pytest.mark.parametrize("window", [None, 8])
+@pytest.mark.parametrize("use", USES)
+@untraced
+def test_it_does_what_a_dynamic_cache_does(use, window, is_compiled):
+    sliding = {"use_sliding_window": True, "sliding_window": window, "max_window_layers": 1}
+    eager = tiny(Qwen2ForCausalLM, **WIDE | sliding)
+    ours = qcompile.compile(copy.deepcopy(eager)) if is_compiled else eager
+    ids, results = torch.randint(1, 256, (2, 22)), []
+    for model, kind in ((ours, qcompile.KVCache), (eager, DynamicCache)):
+        cache = kind(config=model.config)
+        model(ids[:, :20], cache=cache)
+        if isinstance(other := USES[use](cache), DynamicCache):
+            cache = other
+        held = cache.layers[0]
+        logits = [model(ids[:, i : i + 1], cache=cache).logits for i in (20, 21)]
+        results.append((logits, held.keys, described(cache)))
+    torch.testing.assert_close(*results, rtol=1e-4, atol=1e-4)
+
+
+def test_reading_costs_an_8_bit_cache_nothing():
+    cache = qcompile.KVCache(CONFIG, "int8")
+    feed([cache], 1, 10)
+    pages, size = cache.pool.pages, cache.nbytes
+    assert [keys.shape[2] for keys, *_ in cache] == [10, 10]
+    feed([cache], 1, 1)
+    assert cache.pool.pages is pages
+    assert cache.nbytes == size
+
+
+def test_gradients_pass_through_the_cache_as_in_eager():
+    fast, eager = pair(llama(num_hidden_layers=1))
+    gradients = []
+    for model, kind in ((fast, qcompile.KVCache), (eager, DynamicCache)):
+        cache = kind(config=model.config)
+        eager(PROMPT, cache=cache)
+        with torch.enable_grad():
+            past = cache.layers[0].keys.requires_grad_()
+            model(PROMPT, cache=cache)
+            model(PROMPT, cache=cache).logits.square().sum().backward()
+        gradients.append((past.grad, model.model.layers[0].self_attn.k_proj.weight.grad))
+    torch.testing.assert_close(*gradients, rtol=1e-3, atol=1e-2)
+
+
+@untraced
+def test_a_call_that_fails_leaves_the_pages_as_they_were():
+    model = qcompile.compile(llama())
+    cache = qcompile.KVCache(model.config)
+    model(PROMPT, cache=cache)
+    failing = model.model.layers[0].register_forward_hook(lambda *_: 1 / 0)
+    with failing, pytest.raises(ZeroDivisionError):
+        model(PROMPT, cache=cache)
+    with pytest.raises(ValueError, match="holds 1 sequences, got 2"):
+        model(PROMPT.repeat(2, 1), cache=cache)
+    assert [layer.get_seq_length() for layer in cache.layers] == [20, 20]

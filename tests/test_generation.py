@@ -1,71 +1,89 @@
 """transformers' `generate()` and `generate_batch()` on a compiled model."""
 
 import copy
+import functools
 import pickle
 
+import peft
 import pytest
 import torch
 import transformers
-from support import FLOAT, error, rewritten, tiny
+from generation import (
+    LOGITS_ERROR,
+    PROMPT,
+    SETTINGS,
+    WIDE,
+    assert_alike,
+    assert_quantized,
+    generate,
+    llama,
+    pair,
+    untraced,
+)
+from support import error, rewritten, tiny
 
 import qcompile
-from qcompile.frontend.generating import GeneratingForward
-from qcompile.serving.chunking import chunk_size, multimodal_items
-
-SETTINGS = {"initializer_range": 0.2, "pad_token_id": 0, "eos_token_id": None}
 
 
-def llama(**settings):
-    return tiny(transformers.LlamaForCausalLM, num_key_value_heads=2, **SETTINGS | settings)
-
-
-def pair(model, **options):
-    """A compiled model and its eager twin."""
-    return qcompile.compile(copy.deepcopy(model), **options), model
-
-
-def generate(model, ids, **settings):
-    torch.manual_seed(1)
-    return model.generate(ids, **{"max_new_tokens": 12} | settings)
-
-
-def two_turns(model):
-    first = generate(model, torch.arange(3, 60)[None], return_dict_in_generate=True)
+def two_turns(model, **settings):
+    first = generate(model, torch.arange(3, 60)[None], return_dict_in_generate=True, **settings)
     prompt = torch.cat([first.sequences, torch.arange(90, 95)[None]], 1)
-    return generate(model, prompt, cache=first.cache)
+    return generate(model, prompt, cache=first.cache, **settings)
 
 
-def streamed(model):
+def streamed(model, **settings):
     chunks = []
     streamer = type("Streamer", (), {"put": lambda _, x: chunks.append(x), "end": lambda _: None})
-    generate(model, torch.arange(3, 9)[None], streamer=streamer())
+    generate(model, streamer=streamer(), **settings)
     return torch.cat([chunk.flatten() for chunk in chunks])
+
+
+def after_an_edit(model, **settings):
+    cache = generate(model, max_new_tokens=1, return_dict_in_generate=True).cache
+    for layer in cache.layers:
+        layer.keys, layer.values = layer.keys[:, :, ::2], layer.values[:, :, ::2]
+        layer.values[:, :, :5].neg_()
+    return generate(model, PROMPT[:, :13], cache=cache, **settings)
+
+
+def way(ids=PROMPT, **settings):
+    return functools.partial(generate, ids=ids, **settings)
 
 
 PADDED = torch.tensor([[0, 0, 0, 7, 8], [3, 4, 5, 6, 7], [0, 9, 8, 7, 6]])
 WAYS = {
-    "greedy": lambda m: generate(m, torch.arange(3, 9)[None]),
-    "sampling": lambda m: generate(m, torch.arange(3, 19)[None], do_sample=True, top_k=5),
-    "beams": lambda m: generate(m, torch.arange(3, 61)[None], num_beams=3),
-    "padded": lambda m: generate(m, PADDED, attention_mask=(PADDED > 0).long()),
+    "greedy": generate,
+    "sampling": way(do_sample=True, top_k=5),
+    "beams": way(torch.arange(3, 64)[None], num_beams=3),
+    "padded": way(PADDED, attention_mask=(PADDED > 0).long()),
     "streaming": streamed,
     "two turns": two_turns,
-    "one token": lambda m: generate(m, torch.tensor([[5]])),
+    "an edited cache": after_an_edit,
+    "one token": way(torch.tensor([[5]])),
+    "in chunks": way(torch.arange(3, 250)[None]),
 }
 
 
-def test_every_way_of_generating_matches_eager_in_six_graphs():
-    fast, eager = pair(llama(), **FLOAT)
-    for name, way in WAYS.items():
-        assert torch.equal(way(fast), way(eager)), name
-    assert qcompile.explain(fast).graphs <= 6
-    assert len(rewritten(fast, "attention")) == 2
-    output = generate(fast, PADDED, return_dict_in_generate=True)
-    assert isinstance(output.cache, qcompile.KVCache)
+def test_every_way_of_generating_follows_eager_in_six_graphs():
+    fast, eager = pair(llama(), max_num_batched_tokens=200)
+    for name, each in WAYS.items():
+        assert torch.equal(*assert_alike(fast, eager, each)), name
+    assert_quantized(fast)
+    report = qcompile.explain(fast)
+    assert report.graphs <= 6
+    assert "ran whole" not in str(report)
+    cache = generate(fast, PADDED, return_dict_in_generate=True).cache
+    assert cache.pool is not None
+
+
+@untraced
+@pytest.mark.parametrize("name", WAYS)
+def test_without_rounding_every_way_is_exact(name):
+    assert_alike(*pair(llama(), max_num_batched_tokens=200), WAYS[name], limit=1e-4)
 
 
 def test_after_the_readmes_warm_up_no_request_compiles():
-    model = qcompile.compile(llama())
+    model = qcompile.compile(llama(num_hidden_layers=1))
     for ids in (PADDED[1:2], PADDED[:2]):
         generate(model, ids, attention_mask=(ids > 0).long(), max_new_tokens=3)
     with torch.compiler.set_stance("fail_on_recompile"):
@@ -73,20 +91,86 @@ def test_after_the_readmes_warm_up_no_request_compiles():
             for batch in (1, 2, 5):
                 ids = torch.randint(1, 256, (batch, length))
                 assert generate(model, ids, attention_mask=torch.ones_like(ids)).shape[1] > length
+    assert_quantized(model)
 
 
-def test_prompt_lookup_crops_the_cache():
-    ids = torch.arange(3, 8).repeat(13)[None, :62]
-    results = [generate(model, ids, prompt_lookup_num_tokens=4) for model in pair(llama(), **FLOAT)]
-    assert torch.equal(*results)
+def assert_greedy(eager, prompt, tokens):
+    """Each token is eager's choice, or one that rounding could put before it."""
+    logits = eager(torch.tensor([prompt + tokens])).logits[0, len(prompt) - 1 : -1]
+    chosen = logits[range(len(tokens)), tokens]
+    assert (logits.amax(1) - chosen).max() < 3 * LOGITS_ERROR * logits.std()
+
+
+def test_prompt_lookup_may_guess_past_the_last_token():
+    """The guesses also cross the end of the pages that `generate()` asked for."""
+    fast, eager = pair(llama(num_hidden_layers=1))
+    ids = torch.arange(3, 8).repeat(25)[None, :124]
+    tokens = generate(fast, ids, prompt_lookup_num_tokens=10, max_new_tokens=3)[0].tolist()
+    assert len(tokens) == 127
+    assert_greedy(eager, tokens[:124], tokens[124:])
+    assert_quantized(fast)
+
+
+@untraced
+@pytest.mark.parametrize("window", [None, 8])
+def test_a_draft_model_changes_no_token(window):
+    target, draft = (
+        tiny(transformers.MistralForCausalLM, sliding_window=window, **WIDE) for _ in range(2)
+    )
+    expected = generate(target, max_new_tokens=12)
+    settings = {"assistant_model": qcompile.compile(draft), "max_new_tokens": 12}
+    assert torch.equal(generate(qcompile.compile(target), **settings), expected)
+
+
+@untraced
+def test_a_generous_max_new_tokens_reserves_no_more_than_is_there():
+    fast, eager = pair(llama())
+    assert_alike(fast, eager, way(max_new_tokens=10**12, eos_token_id=[*range(200)]), 1e-4)
+
+
+@untraced
+@pytest.mark.parametrize("method", [peft.PromptTuningConfig, peft.PrefixTuningConfig])
+def test_virtual_tokens_act_as_in_eager(method):
+    model = peft.get_peft_model(llama(), method(task_type="CAUSAL_LM", num_virtual_tokens=150))
+    fast, eager = pair(model.eval(), max_num_batched_tokens=8)
+    assert_alike(fast, eager, way(attention_mask=torch.ones_like(PROMPT)), 1e-4)
+
+
+def test_hooks_see_the_callers_tokens_and_cache_and_may_edit_it():
+    def evict(module, args, kwargs, output):
+        if output[0].shape[1] > 1:
+            layer = kwargs["cache"].layers[module.layer_idx]
+            layer.keys, layer.values = layer.keys[:, :, ::2], layer.values[:, :, ::2]
+
+    models, seen = pair(llama(num_hidden_layers=1), max_num_batched_tokens=8), []
+    for model in models:
+        model.model.layers[0].self_attn.register_forward_hook(evict, with_kwargs=True)
+        model.model.embed_tokens.register_forward_hook(lambda _, ids, __: seen.append(ids[0]))
+    ours, _ = assert_alike(*models, way(max_new_tokens=2, return_dict_in_generate=True))
+    assert [ids.shape[1] for ids in seen] == [20, 1] * 2
+    assert ours.cache.get_seq_length() == 11
+    assert ours.cache.pool is not None
+
+
+def test_layers_cut_to_different_lengths_still_run_quantized():
+    fast, eager = pair(llama())
+    results = []
+    for model, cache in (
+        (fast, qcompile.KVCache(fast.config)),
+        (eager, transformers.DynamicCache()),
+    ):
+        eager(PROMPT, cache=cache)
+        cache.layers[1].crop(-9)
+        results.append(model(PROMPT[:, :1], cache=cache).logits)
+    assert error(*results) < LOGITS_ERROR
+    assert_quantized(fast)
+    assert "left its pages" in str(qcompile.explain(fast))
 
 
 SEQ2SEQ = {"decoder_start_token_id": 1, "pad_token_id": 0, "eos_token_id": 2}
 MODELS = {
-    "gpt2": lambda: tiny(transformers.GPT2LMHeadModel, **SETTINGS),
-    "window": lambda: tiny(
-        transformers.MistralForCausalLM, num_key_value_heads=2, sliding_window=4, **SETTINGS
-    ),
+    "gpt2": lambda: tiny(transformers.GPT2LMHeadModel, hidden_size=128, **SETTINGS),
+    "window": lambda: tiny(transformers.MistralForCausalLM, sliding_window=4, **WIDE),
     "t5": lambda: tiny(
         transformers.T5ForConditionalGeneration, d_kv=16, d_ff=128, num_decoder_layers=2, **SEQ2SEQ
     ),
@@ -94,16 +178,38 @@ MODELS = {
 
 
 @pytest.mark.parametrize("name", MODELS)
-def test_other_architectures_match_eager(name):
-    fast, eager = pair(MODELS[name](), **FLOAT)
-    settings = {"attention_mask": (PADDED > 0).long(), "num_beams": 2, "output_logits": True}
-    ours, theirs = (
-        generate(m, PADDED, return_dict_in_generate=True, **settings) for m in (fast, eager)
+def test_other_architectures_follow_eager(name):
+    fast, eager = pair(MODELS[name]())
+    beams = way(
+        PADDED, attention_mask=(PADDED > 0).long(), num_beams=2, return_dict_in_generate=True
     )
-    assert torch.equal(ours.sequences, theirs.sequences)
-    assert error(torch.stack(ours.logits), torch.stack(theirs.logits)) < 1e-4
-    assert isinstance(getattr(ours.cache, "self_attention_cache", ours.cache), qcompile.KVCache)
+    ours, _ = assert_alike(fast, eager, beams)
+    assert getattr(ours.cache, "self_attention_cache", ours.cache).pool is not None
     assert all(site.kernel for site in qcompile.explain(fast).sites)
+
+
+def test_keys_of_a_shape_that_the_config_does_not_state_are_paged_too():
+    model = tiny(transformers.FalconForCausalLM, num_hidden_layers=1, hidden_size=128, **SETTINGS)
+    fast, eager = pair(model, kv_cache_dtype="int8")
+    ours, _ = assert_alike(fast, eager, way(return_dict_in_generate=True))
+    assert ours.cache.pool.pages.shape[3] == 1
+    assert rewritten(fast, "attention")
+
+
+@untraced
+def test_latent_attention_generates_but_refuses_an_8_bit_cache():
+    sizes = {"q_lora_rank": 32, "kv_lora_rank": 32, "qk_nope_head_dim": 16, "qk_rope_head_dim": 8}
+    model = tiny(transformers.DeepseekV3ForCausalLM, num_key_value_heads=4, **sizes, **SETTINGS)
+    assert_alike(*pair(model), limit=1e-4)
+    with pytest.raises(ValueError, match="needs keys and values of one shape"):
+        generate(qcompile.compile(model, kv_cache_dtype="int8"))
+
+
+@untraced
+def test_a_window_that_no_mask_applies_holds_as_in_eager():
+    fast, eager = pair(llama(sliding_window=4))
+    assert_alike(fast, eager, limit=1e-4)
+    assert "leaves its sliding window to the cache" in str(qcompile.explain(fast))
 
 
 def test_whisper_transcribes_as_in_float_with_its_encoder_quantized():
@@ -118,103 +224,81 @@ def test_whisper_transcribes_as_in_float_with_its_encoder_quantized():
 
 @pytest.mark.parametrize("cache", ["dynamic", "static", "paged"])
 def test_the_named_backend_works_with_each_cache(cache):
-    eager, ids = llama(), torch.arange(3, 9)[None]
+    eager = llama(num_hidden_layers=1)
     fast = copy.deepcopy(eager)
-    fast.compile(backend="qcompile", options=FLOAT, fullgraph=True)
+    fast.compile(backend="qcompile", fullgraph=True)
     choice = {"cache_implementation": cache}
     if cache == "paged":
         choice = {"cache": qcompile.KVCache(fast.config)}
-    assert torch.equal(generate(fast, ids, **choice), generate(eager, ids))
-    assert len(rewritten(fast, "attention")) == 2
+    assert_alike(fast, eager, lambda m, **kw: generate(m, **kw | (choice if m is fast else {})))
+    assert_quantized(fast)
     assert qcompile.explain(fast).graphs <= 4
 
 
-def test_a_long_prompt_runs_in_chunks(monkeypatch):
-    steps, run = [], GeneratingForward._run_step
-    monkeypatch.setattr(
-        GeneratingForward, "_run_step", lambda *args: steps.append(args[1].new) or run(*args)
-    )
-    fast, eager = pair(llama(), max_num_batched_tokens=24, **FLOAT)
-    assert torch.equal(two_turns(fast), two_turns(eager))
-    assert steps[:4] == [24, 24, 9, 1]
-
-
-def test_no_chunk_splits_a_multimodal_item():
-    ids = torch.tensor([[1] * 6 + [9] * 5 + [1] * 20])
-    items = multimodal_items(ids, transformers.PreTrainedConfig(image_token_id=9))
-    assert items == [range(6, 11)]
-    assert [chunk_size(budget, items) for budget in (2, 8, 12)] == [6, 6, 12]
-
-
+@untraced
 def test_max_model_len_is_a_clear_limit():
     fast = qcompile.compile(llama(), max_model_len=4)
     with pytest.raises(ValueError, match="6 tokens are over the cache's max_model_len of 4"):
         generate(fast, torch.arange(3, 9)[None])
 
 
+@untraced
 def test_a_pickled_model_still_generates_on_pages():
     fast = pickle.loads(pickle.dumps(qcompile.compile(llama(), kv_cache_dtype="fp8")))
     cache = generate(fast, torch.arange(3, 9)[None], return_dict_in_generate=True).cache
     assert cache.pool.pages.dtype is torch.float8_e4m3fn
-    assert "_prefill" not in vars(qcompile.uncompile(fast))
+    assert "_prepare_cache_for_generation" not in vars(qcompile.uncompile(fast))
 
 
 @pytest.mark.parametrize("kv_cache_dtype", ["auto", "int8"])
-def test_continuous_batching_matches_generate(kv_cache_dtype):
-    options = FLOAT | {"kv_cache_dtype": kv_cache_dtype, "max_num_batched_tokens": 48}
-    fast, eager = pair(llama(), **options)
-    if kv_cache_dtype == "int8":
-        eager = copy.deepcopy(fast)
+def test_continuous_batching_follows_eager(kv_cache_dtype):
+    fast, eager = pair(llama(), kv_cache_dtype=kv_cache_dtype, max_num_batched_tokens=48)
     prompts = [list(range(3, 3 + length)) for length in (5, 70, 5, 90, 17)]
     settings = transformers.GenerationConfig(max_new_tokens=6, do_sample=False, eos_token_id=-1)
     results = fast.generate_batch(prompts, settings)
     for prompt, result in zip(prompts, results.values(), strict=True):
-        expected = generate(eager, torch.tensor([prompt]), max_new_tokens=6)
-        assert result.generated_tokens == expected[0, len(prompt) :].tolist()
-    assert len(rewritten(fast, "attention")) == 2
-    assert qcompile.explain(fast).graphs <= 4
+        assert len(result.generated_tokens) == 6
+        assert_greedy(eager, prompt, result.generated_tokens)
+    assert_quantized(fast)
+    report = qcompile.explain(fast)
+    assert report.graphs <= 4
+    assert "own cache" not in str(report)
 
 
 def test_a_server_takes_the_token_budget_and_warns_of_its_memory():
     fast = qcompile.compile(llama(max_position_embeddings=1000))
-    with pytest.warns(UserWarning, match=r"limit of 1000 tokens, which takes 512\.0 kB"):
+    with pytest.warns(UserWarning, match=r"limit of 1000 tokens, which takes 1\.0 MB"):
         manager = fast.init_continuous_batching()
     assert manager.continuous_batching_config.max_batch_tokens == qcompile.token_budget("cpu")
 
 
 def test_a_callback_that_changes_the_model_is_followed():
-    ids, results = torch.arange(3, 9)[None], []
-    for model in pair(llama(), **FLOAT):
-
-        def change(ids, scores, model=model):
-            if ids.shape[1] == 13:
+    def halfway(model, logits_processor):
+        def change(ids, scores):
+            if ids.shape[1] == 24:
                 model.model.layers[0].mlp.act_fn = torch.nn.Tanh()
             return scores
 
-        plain = generate(model, ids)
-        results.append((plain, generate(model, ids, logits_processor=[change])))
-    torch.testing.assert_close(*results)
-    assert not torch.equal(*results[0])
+        return generate(model, max_new_tokens=7, logits_processor=[*logits_processor, change])
+
+    assert_alike(*pair(llama(num_hidden_layers=1)), halfway)
 
 
 def test_a_forward_that_changes_its_model_is_followed():
-    results = []
-    for model in pair(llama(), **FLOAT):
+    models = pair(llama(num_hidden_layers=1))
+    for model in models:
         model.steps = 0
 
         def count(module, args, output, model=model):
             model.steps += 1
-            return output * (-1 if model.steps > 6 else 1)
+            return output * (-1 if model.steps > 4 else 1)
 
         model.model.norm.register_forward_hook(count)
-        model(torch.arange(3, 9)[None], cache=qcompile.KVCache(model.config))
-        model.steps = 0
-        results.append(generate(model, torch.arange(3, 9)[None], max_new_tokens=9))
-    assert torch.equal(*results)
+    assert_alike(*models)
 
 
-@pytest.mark.parametrize("minimum", [{"min_new_tokens": 5}, {"min_length": 9}])
+@untraced
+@pytest.mark.parametrize("minimum", [{"min_new_tokens": 5}, {"min_length": 23}])
 def test_minimum_lengths_hold_as_in_eager(minimum):
-    fast, eager = pair(llama(), **FLOAT)
-    ids, settings = torch.arange(3, 9)[None], {"eos_token_id": [*range(200), 999], **minimum}
-    assert torch.equal(generate(fast, ids, **settings), generate(eager, ids, **settings))
+    settings = {"eos_token_id": [*range(200), 999], **minimum}
+    assert torch.equal(*(generate(model, **settings) for model in pair(llama())))

@@ -7,15 +7,14 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import ContinuousBatchingConfig
-from transformers.generation.continuous_batching.cache import HookedDummyCache, PagedAttentionCache
-from transformers.generation.continuous_batching.cache_allocators import FullAttentionCacheAllocator
 from transformers.modeling_outputs import CausalLMOutput
 
 from ..config import Config
-from .cache import PAGE_SIZE, page_dtype, warn_of_reserve
+from .cache import stated_heads
 from .chunking import step_budget
+from .page_store import PAGE_SIZE, page_dtype, warn_of_reserve
 from .step import Pool, Step
+from .transformers_internals import BATCHING_CONFIG, CACHE, PackedBatch, packed_batch
 
 _CONCURRENT_REQUESTS = 32
 """What the cache has room for at full length. Shorter requests fit in greater numbers."""
@@ -23,7 +22,7 @@ _CONCURRENT_REQUESTS = 32
 
 def sized(settings: Any, hints: Any, model: Any, options: Config) -> Any:
     """Fills in what the user left open. transformers would otherwise take most of the memory."""
-    settings = copy.copy(settings or ContinuousBatchingConfig(page_size=PAGE_SIZE))
+    settings = copy.copy(settings or BATCHING_CONFIG.find()(page_size=PAGE_SIZE))
     settings.max_batch_tokens = settings.max_batch_tokens or step_budget(options, model.device)
     if any((settings.num_blocks, settings.num_sectors, settings.max_memory_percent)):
         return settings
@@ -38,8 +37,7 @@ def sized(settings: Any, hints: Any, model: Any, options: Config) -> Any:
             length = hints.max_prompt_length + hints.max_generated_length
     if length is None:
         length, requests = text.max_position_embeddings, 1
-        heads = getattr(text, "num_key_value_heads", None) or text.num_attention_heads
-        size = getattr(text, "head_dim", None) or text.hidden_size // text.num_attention_heads
+        heads, size = stated_heads(text) or (0, 0)
         warn_of_reserve(
             length, 2 * length * text.num_hidden_layers * heads * size * model.dtype.itemsize
         )
@@ -48,32 +46,24 @@ def sized(settings: Any, hints: Any, model: Any, options: Config) -> Any:
     return settings
 
 
-def is_probe(cache: object) -> bool:
-    return isinstance(cache, HookedDummyCache)
+def splittable(kwargs: dict[str, Any]) -> PackedBatch | str:
+    """The batch of a call that `run_split` can take, or the reason why it cannot."""
+    if isinstance(batch := packed_batch(kwargs), str):
+        return batch
+    *_, page_size, head_size = batch.page_shape
+    if page_size % 16 or head_size < 4:
+        return f"the kernels take no pages of {page_size} tokens and {head_size} channels"
+    if not batch.blocks.is_cpu:
+        return f"the model is on {batch.blocks.device.type}"
+    return batch if "logits_to_keep" in kwargs else "the model gives logits for every token"
 
 
-def can_split(cache: object, kwargs: dict[str, Any]) -> bool:
-    """Sliding windows and latent attention have other layouts, and keep transformers' own."""
-    if not isinstance(cache, PagedAttentionCache) or "logits_to_keep" not in kwargs:
-        return False
-    allocators: list[Any] = list(cache.cache_allocators.values())
-    return (
-        [type(allocator) for allocator in allocators] == [FullAttentionCacheAllocator]
-        and allocators[0].tokens_per_page % 16 == 0
-        and allocators[0].head_dim >= 4
-        and cache.config._attn_implementation == "sdpa"
-        and cache.device.type == "cpu"
-    )
-
-
-def _as_pages(cache: Any, allocator: Any, kv_cache_dtype: str) -> tuple[Tensor, Tensor | None]:
+def _as_pages(batch: PackedBatch, kv_cache_dtype: str) -> tuple[Tensor, Tensor | None]:
     """Lays a page and its scales within each block, so that the scheduler's copies carry both."""
-    blocks = cache.cache_tensor.view(-1, allocator.bytes_per_block)
-    dtype = page_dtype(kv_cache_dtype, cache.dtype, blocks.device)
-    layers, heads = allocator.pages_per_block, allocator.num_key_value_heads
-    rows = torch.Size([layers, 2, heads, allocator.tokens_per_page])
-    end = rows.numel() * allocator.head_dim * dtype.itemsize
-    pages = blocks[:, :end].view(dtype).unflatten(1, (*rows, -1)).detach()
+    blocks, rows = batch.blocks, torch.Size(batch.page_shape[:-1])
+    dtype = page_dtype(kv_cache_dtype, batch.dtype, blocks.device)
+    end = rows.numel() * batch.page_shape[-1] * dtype.itemsize
+    pages = blocks[:, :end].view(dtype).unflatten(1, batch.page_shape).detach()
     if dtype.itemsize > 1:
         return pages, None
     scales = blocks[:, end : end + 4 * rows.numel()].view(torch.float32)
@@ -81,16 +71,15 @@ def _as_pages(cache: Any, allocator: Any, kv_cache_dtype: str) -> tuple[Tensor, 
 
 
 def run_split(
-    run: Callable[[Step, dict[str, Any]], Any], kwargs: dict[str, Any], kv_cache_dtype: str
+    run: Callable[[Step, dict[str, Any]], Any],
+    batch: PackedBatch,
+    kwargs: dict[str, Any],
+    kv_cache_dtype: str,
 ) -> Any:
     """Runs a packed batch as rectangles: all that decode in one, and prompts by their length."""
-    cache = kwargs["cache"]
-    (allocator,) = cache.cache_allocators.values()
-    pages, scales = _as_pages(cache, allocator, kv_cache_dtype)
-    query_ends, (key_ends,) = kwargs["cu_seq_lens_q"], kwargs["cu_seq_lens_k"].values()
+    pages, scales = _as_pages(batch, kv_cache_dtype)
+    query_ends, key_ends, page_size = batch.query_ends, batch.key_ends, batch.page_shape[3]
     totals = key_ends.diff()
-    # Where no sequence has a past, nothing is listed to be read.
-    slots = kwargs["read_index"][0] if len(kwargs["read_index"][0]) else kwargs["write_index"][0]
 
     rectangles = defaultdict(list)
     for row, (new, total) in enumerate(
@@ -102,14 +91,17 @@ def run_split(
     for (new, _), rows in rectangles.items():
         lengths = totals[rows]
         total = int(lengths.max())
-        starts = torch.arange(0, total + allocator.tokens_per_page, allocator.tokens_per_page)
-        firsts = (key_ends[rows, None] + starts).clamp_max(len(slots) - 1)
-        table = (slots[firsts] // allocator.block_physical_stride).int()
+        starts = torch.arange(0, total + page_size, page_size)
+        firsts = (key_ends[rows, None] + starts).clamp_max(len(batch.key_blocks) - 1)
+        table = batch.key_blocks[firsts].int()
         tokens = query_ends[rows, None] + torch.arange(new)
-        inputs = {name: kwargs[name][0, tokens].long() for name in ("input_ids", "position_ids")}
+        inputs: dict[str, Any] = {
+            name: kwargs[name][0, tokens].long() for name in ("input_ids", "position_ids")
+        }
         inputs["attention_mask"] = torch.arange(total) < lengths[:, None]
         step = Step(Pool(pages, scales, table), lengths, total, new)
-        output = run(step, inputs | {"logits_to_keep": 1, "use_cache": True, "return_dict": True})
+        inputs |= {CACHE: step, "logits_to_keep": 1, "use_cache": True, "return_dict": True}
+        output = run(step, inputs)
         logits.update(zip(rows, output.logits[:, -1], strict=True))
     # Only the last token of a sequence is ever sampled from.
     wanted = torch.searchsorted(query_ends[1:], kwargs["logits_to_keep"], right=True).tolist()

@@ -6,6 +6,7 @@ import torch
 import torch.nn.functional as F
 
 from .step import Pool, Step
+from .transformers_internals import uses_sdpa
 
 _SMALLEST = 16
 
@@ -23,7 +24,7 @@ def can_pad(config: Any, kwargs: dict[str, Any]) -> bool:
         and config.get_text_config() is config
         and getattr(config, "is_causal", True)
         and not getattr(config, "alibi", False)
-        and config._attn_implementation == "sdpa"
+        and uses_sdpa(config)
         and not getattr(config, "sliding_window", None)
         and set(getattr(config, "layer_types", None) or ()) <= {"full_attention"}
         and all(kwargs.get(name) is not None for name in ("input_ids", "position_ids"))

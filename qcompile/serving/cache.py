@@ -1,270 +1,271 @@
-"""`qcompile.KVCache`: a transformers cache that grows by pages."""
+"""`qcompile.KVCache`: transformers' `DynamicCache`, with its tokens kept in pages."""
 
-import warnings
+import contextlib
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
-from ..config import DEVICE_TYPES, Config
-from ..formats.pages import DTYPES
+from ..config import Config
 from ..messages import format_bytes
+from ..torch_internals.dynamo import is_tracing
+from .cache_layers import PAGED_TYPES, PagedLayer
+from .page_store import Geometry, PageStore, geometry_of, needs_gradient
 from .step import Pool, Step
+from .transformers_internals import FOR_KV_CACHE, lacking
 
-from transformers import Cache, DynamicCache  # isort: skip
-from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer  # isort: skip
-
-PAGE_SIZE = 64
-"""Beam search copies a sequence's last page on each step, and attention seeks once per page."""
-
-_LEAST_CPU_LIMIT = 32768
-"""Rotary models run past their stated length, and on the CPU unused pages cost nothing."""
+from transformers import DynamicCache  # isort: skip
 
 
-class Geometry(NamedTuple):
-    layers: int
-    heads: int
-    head_size: int
-    dtype: torch.dtype
-    device: torch.device
+def is_pageable(cache: Any) -> bool:
+    """Whether this is transformers' default cache, and holds nothing but keys and values."""
+    layers = cache.layers if type(cache) is DynamicCache else []
+    return bool(layers) and all(type(layer) in PAGED_TYPES for layer in layers)
 
 
-def dynamic_cache(config: Any) -> DynamicCache:
-    """The cache that `generate()` would make."""
-    return DynamicCache(config=config.get_text_config(decoder=True))
-
-
-def pageable_layers(cache: Any) -> int:
-    """How many layers a dynamic cache has, or 0 if any holds more than keys and values."""
-    plain = all(type(layer) in (DynamicLayer, DynamicSlidingWindowLayer) for layer in cache.layers)
-    return len(cache.layers) if plain else 0
-
-
-def page_dtype(kv_cache_dtype: str, dtype: torch.dtype, device: torch.device) -> torch.dtype:
-    if kv_cache_dtype != "auto" and device.type not in ("cpu", "cuda", "xla", "xpu"):
-        raise ValueError(f'{device.type} cannot hold kv_cache_dtype="{kv_cache_dtype}"; use auto')
-    return DTYPES.get(kv_cache_dtype, dtype)
-
-
-def warn_of_reserve(tokens: int, size: int) -> None:
-    warnings.warn(
-        f"max_model_len is not set, so the cache is reserved for the model's own limit of {tokens} "
-        f"tokens, which takes {format_bytes(size)}",
-        stacklevel=1,
+def stated_heads(config: Any) -> tuple[int, int] | None:
+    """The count and size of the key heads, by the usual names. A model may cache others."""
+    names = "num_attention_heads", "hidden_size", "num_key_value_heads", "head_dim"
+    queries, width, heads, size = (
+        value if isinstance(value := getattr(config, name, None), int) else None for name in names
     )
+    if not queries or not width:
+        return None
+    return heads or queries, size or width // queries
 
 
-class KVCache(Cache):
-    """Keys and values in pages, optionally of 8 bits. No token is ever copied to make room."""
+class KVCache(DynamicCache):
+    """Keys and values in pages, optionally of 8 bits.
+
+    Whatever pages cannot do is left to open layers (see `cache_layers`), which are those of a
+    `DynamicCache`. So nothing depends on guessing right what a model or its user will do.
+    """
+
+    layers: list[Any]
 
     def __init__(
-        self, config: Any, kv_cache_dtype: str | None = None, max_model_len: int | None = None
+        self,
+        config: Any,
+        kv_cache_dtype: str | None = None,
+        max_model_len: int | None = None,
+        *,
+        expected_length: int | None = None,
     ) -> None:
-        """`config` is the model's. The other two default to their environment variables."""
-        self.options = Config(kv_cache_dtype=kv_cache_dtype, max_model_len=max_model_len)
-        # Resolved here, since older releases of Dynamo cannot trace that.
-        self._by_device = {device: self.options.for_device(device) for device in DEVICE_TYPES}
-        count = pageable_layers(dynamic_cache(config))
-        if count == 0:
-            raise ValueError(f"{config.model_type} caches more than keys and values per token")
-        super().__init__(layers=[])
-        self.layer_count = count
+        """`config` is the model's. The next two default to their environment variables.
+
+        `expected_length` is how many tokens to make room for at first.
+        """
+        options = Config(kv_cache_dtype=kv_cache_dtype, max_model_len=max_model_len)
+        if reason := lacking(FOR_KV_CACHE):
+            raise ImportError(f"qcompile.KVCache cannot be used, because {reason}")
         text = config.get_text_config(decoder=True)
-        self.model_limit: int = getattr(text, "max_position_embeddings", None) or _LEAST_CPU_LIMIT
-        self.reset()
+        plain = DynamicCache(config=text)
+        if not is_pageable(plain):
+            raise ValueError(f"{config.model_type} caches more than keys and values per token")
+        vars(self).update(vars(plain))
+        model_length = getattr(text, "max_position_embeddings", None)
+        self._store = PageStore(len(plain), options, model_length, expected_length)
+        self._own: list[PagedLayer] = [
+            PAGED_TYPES[type(layer)](layer, self._store, index)
+            for index, layer in enumerate(plain.layers)
+        ]
+        self.layers = list(self._own)
+        self._stated_heads = stated_heads(text)
+        self._ends_steps = True
+        """Whether `update` ends a step after the last layer. Otherwise `stepping` does."""
 
-    def reset(self) -> None:
-        self.pool: Pool | None = None
-        self.length = self.limit = 0
-        self._dtype = torch.float32
-        self._step: Step | None = None
+    @property
+    def pool(self) -> Pool | None:
+        return self._store.pool
 
-    def begin(self, batch: int, new: int, geometry: Geometry) -> Step:
-        """A view for one call. Its tokens count once `length` is set to its `total`."""
-        if self.pool is None:
-            self._dtype = geometry.dtype
-            self.pool = self._reserve(batch, geometry)
-        if batch != self.pool.table.shape[0]:
-            raise ValueError(f"the cache holds {len(self.pool.table)} sequences, got {batch}")
-        if (total := self.length + new) > self.limit:
-            raise ValueError(f"{total} tokens are over the cache's max_model_len of {self.limit}")
-        lengths = torch.full((batch,), total, dtype=torch.int32, device=geometry.device)
-        return Step(self.pool, lengths, total, new)
+    @property
+    def step(self) -> Step | None:
+        return self._store.step
+
+    def begin(self, batch: int, new: int, dtype: torch.dtype, device: torch.device) -> Step | None:
+        """Makes room for one call of the model, so that its graph need not.
+
+        Pass the result to `stepping`. Given None, call the model without either.
+        """
+        if not (self._close_read_layers() or self._page_open_layers(batch)):
+            return None
+        if self._stated_heads is None and self.pool is None:
+            return None
+        heads, size = self._stated_heads or (0, 0)
+        return self._store.begin(new, Geometry(batch, heads, size, dtype, device))
+
+    @contextlib.contextmanager
+    def stepping(self, step: Step, total: int) -> Iterator[None]:
+        """Surrounds the call, which leaves `total` tokens. If it fails, the pages are as before."""
+        store = self._store
+        store.step, self._ends_steps = step, False
+        try:
+            yield
+            if store.step is step and len(step.written) == store.layers:
+                store.commit(total)
+            elif store.step is step:
+                self._open_all()
+                if step.keep is not None:
+                    for layer in self._own:
+                        layer.crop(min(total - layer.get_seq_length(), 0))
+        finally:
+            store.step, self._ends_steps = None, True
+            if store.length == 0:
+                store.clear()
 
     def update(
         self, key_states: Tensor, value_states: Tensor, layer_idx: int, *args: Any, **kwargs: Any
     ) -> tuple[Tensor, Tensor]:
-        if self._step is None or layer_idx in self._step.written:
-            batch, heads, new, size = key_states.shape
-            geometry = Geometry(len(self), heads, size, value_states.dtype, key_states.device)
-            self._step = self.begin(batch, new, geometry)
-        step = self._step
-        result = step.update(key_states, value_states, layer_idx)
-        # Only a whole step counts, so that a call which fails leaves the cache as it was.
-        if len(step.written) == self.layer_count:
-            self.length, self._step = step.total, None
-        return result
-
-    def _reserve(self, batch: int, geometry: Geometry) -> Pool:
-        layers, heads, size, dtype, device = geometry
-        options = self._by_device.get(device.type, self.options)
-        least = _LEAST_CPU_LIMIT if device.type == "cpu" else 0
-        self.limit = options.max_model_len or max(self.model_limit, least)
-        # Dynamo would compile anew for a table that is one page wide.
-        width = max(-(-self.limit // PAGE_SIZE), 2)
-        shape = [batch * width, layers, 2, heads, PAGE_SIZE, size]
-        dtype = page_dtype(options.kv_cache_dtype, dtype, device)
-        if device.type != "cpu" and options.max_model_len is None:
-            warn_of_reserve(self.limit, torch.Size(shape).numel() * dtype.itemsize)
-        pages, scales = torch.ops.qcompile.reserve(shape, dtype, device), None
-        if dtype.itemsize == 1:
-            scales = torch.ops.qcompile.reserve(shape[:-1], torch.float32, device)
-        # Sequences take turns, so that the pages in use are the first ones.
-        numbers = torch.arange(batch * width, dtype=torch.int32, device=device)
-        return Pool(pages, scales, numbers.view(width, batch).T.contiguous())
-
-    def _rearrange(self, sources: Tensor) -> None:
-        """Makes sequence i a fork of `sources[i]`. They share full pages, which never change."""
-        assert self.pool is not None
-        pages, scales, table = self.pool
-        full, width = self.length // PAGE_SIZE, table.shape[1]
-        table, self._step = table[sources.to(table.device)], None
-        if (count := table.numel()) > len(pages):
-            used = int(table[:, : full + 1].max()) + 1
-            pages, scales = (
-                _resized(pages, used, count),
-                scales if scales is None else _resized(scales, used, count),
-            )
-        free = torch.ones(len(pages), dtype=torch.bool, device=table.device)
-        free[table[:, :full]] = False
-        fresh = free.nonzero()[: len(table) * (width - full)].view(width - full, len(table)).T
-        if partial := self.length % PAGE_SIZE:
-            # Older releases of torch cannot index float8.
-            for tensor in (pages,) if scales is None else (pages.view(torch.int8), scales):
-                tensor[fresh[:, 0], :, :, :, :partial] = tensor[table[:, full], :, :, :, :partial]
-        table[:, full:] = fresh
-        self.pool = Pool(pages, scales, table)
-
-    @torch.inference_mode()
-    def batch_select_indices(self, indices: Tensor) -> None:
-        if self.pool is not None:
-            self._rearrange(torch.as_tensor(indices))
-
-    def reorder_cache(self, beam_idx: Tensor) -> None:
-        self.batch_select_indices(beam_idx)
-
-    def batch_repeat_interleave(self, repeats: int) -> None:
-        if self.pool is not None:
-            self.batch_select_indices(torch.arange(self.batch_size).repeat_interleave(repeats))
-
-    def crop(self, tokens_to_remove: int) -> None:
-        if tokens_to_remove > 0:
-            raise ValueError(f"crop takes a negative count of tokens, got {tokens_to_remove}")
-        full = self.length // PAGE_SIZE
-        self.length, self._step = max(self.length + int(tokens_to_remove), 0), None
-        if self.length // PAGE_SIZE < full:
-            self.batch_select_indices(torch.arange(self.batch_size))
-
-    def read(self, layer: int) -> tuple[Tensor, Tensor] | tuple[None, None]:
-        """A float copy of one layer's keys and values."""
-        if self.pool is None:
-            return None, None
-        lengths = self.pool.table.new_full((self.batch_size,), self.length)
-        keys, values = torch.ops.qcompile.cache_read(
-            *self.pool, lengths, layer, self.length, self._dtype
-        )
+        store = self._store
+        if store.step is None:
+            self._begin_unplanned(key_states, value_states)
+        step = store.step
+        if self._is_closed(layer_idx) and store.takes(key_states, value_states, layer_idx):
+            assert step is not None
+            result = step.update(key_states, value_states, layer_idx)
+            if self._ends_steps and len(step.written) == store.layers:
+                store.commit(step.total)
+            return result
+        # Masks count the tokens that a window has dropped, and any padding of the step.
+        before = self.layers[layer_idx].get_mask_sizes(key_states.shape[-2])[1]
+        keys, values = super().update(key_states, value_states, layer_idx, *args, **kwargs)
+        after = 0 if step is None or step.keep is None else step.total - keys.shape[-2]
+        if before or after:
+            return F.pad(keys, (0, 0, before, after)), F.pad(values, (0, 0, before, after))
         return keys, values
 
-    @property
-    def nbytes(self) -> int:
-        """The size of the pages in use, with their scales."""
-        if self.pool is None:
-            return 0
-        page = sum(tensor[0].nbytes for tensor in self.pool[:2] if tensor is not None)
-        return page * len(self._pages_in_use())
+    def _begin_unplanned(self, keys: Tensor, values: Tensor) -> None:
+        geometry = geometry_of([keys, values])
+        if geometry is None or needs_gradient([keys, values]):
+            return
+        # A graph cannot compare an open layer with the pages.
+        if self._is_all_closed() if is_tracing() else self._close_read_layers():
+            self._store.begin(keys.shape[2], geometry)
 
-    def _pages_in_use(self) -> Tensor:
-        assert self.pool is not None
-        used: Tensor = self.pool.table[:, : -(-self.length // PAGE_SIZE)].unique()
-        return used
+    def _is_closed(self, index: int) -> bool:
+        if not 0 <= index < min(len(self._own), len(self.layers)):
+            return False
+        return self.layers[index] is self._own[index] and not self._own[index].is_open
 
-    def __getstate__(self) -> dict[str, Any]:
-        """A copy or a pickle takes only the pages in use."""
-        state = vars(self) | {"_step": None}
-        if self.pool is not None:
-            used = max([-1, *self._pages_in_use().tolist()]) + 1
-            kept = [x if x is None else x[:used].clone().view(torch.uint8) for x in self.pool[:2]]
-            state["pool"] = *kept, self.pool.table, self.pool.pages.dtype, len(self.pool.pages)
-        return state
+    def _is_all_closed(self) -> bool:
+        """Whether the pages hold everything, with no step under way."""
+        is_whole = self._store.step is None and len(self.layers) == len(self._own)
+        return is_whole and all(self._is_closed(index) for index in range(len(self._own)))
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state)
-        if state["pool"] is not None:
-            pages, scales, table, dtype, count = state["pool"]
-            if scales is not None:
-                scales = _resized(scales.view(torch.float32), len(scales), count)
-            self.pool = Pool(_resized(pages.view(dtype), len(pages), count), scales, table)
+    def _open_all(self) -> None:
+        for layer in self._own:
+            layer.open()
+        self._store.clear()
 
-    @property
-    def layers(self) -> list[Any]:
-        return [_Layer(self, index) for index in range(self.layer_count)]
+    def _close_read_layers(self) -> bool:
+        """Closes every layer if none was changed. Otherwise opens them all, and returns False."""
+        opened = [layer for layer in self._own if layer.is_open]
+        is_intact = self._store.step is None and self.layers == self._own
+        if not is_intact or not all(layer.was_only_read() for layer in opened):
+            self._open_all()
+            return False
+        for layer in opened:
+            layer.close()
+        return True
 
-    @layers.setter
-    def layers(self, _: object) -> None:
-        """The base class sets this, but a layer here is only a view."""
+    def _page_open_layers(self, batch: int) -> bool:
+        """Moves the tokens into new pages, if every layer has them all and in the same shape."""
+        if self.layers != self._own:
+            return False
+        states = [x for layer in self._own for x in (layer.keys, layer.values)]
+        geometry = geometry_of(states)
+        if geometry is None or geometry.batch != batch or needs_gradient(states):
+            return False
+        lengths = {x.shape[2] for x in states} | {layer.get_seq_length() for layer in self._own}
+        if len(lengths) > 1:
+            return False
+        step = self._store.begin(lengths.pop(), geometry)
+        for index, layer in enumerate(self._own):
+            step.update(layer.keys.detach(), layer.values.detach(), index)
+            layer.close()
+        self._store.commit(step.total)
+        return True
+
+    def check_dtype(self, device: torch.device) -> None:
+        """After a model's first call, raises if what it caches rules out the 8 bits asked for."""
+        wanted = self._store.options_on(device).kv_cache_dtype
+        if wanted == "auto" or self.pool is not None:
+            return
+        if geometry_of([x for layer in self._own for x in (layer.keys, layer.values)]) is None:
+            raise unpageable(wanted, "the model's differ")
+
+    def get_seq_length(self, layer_idx: int = 0) -> int:
+        if self._is_closed(layer_idx):
+            return self._store.length_of(layer_idx)
+        length: int = super().get_seq_length(layer_idx)
+        return length
+
+    def get_mask_sizes(self, query_length: int, layer_idx: int) -> tuple[int, int]:
+        """Attention always gets the whole length, and a sliding window is its mask's job."""
+        if not self._is_closed(layer_idx):
+            return sum(super().get_mask_sizes(query_length, layer_idx)), 0
+        step = self._store.step
+        if step is not None and layer_idx not in step.written and query_length == step.new:
+            return step.total, 0
+        return self._store.length_of(layer_idx) + query_length, 0
+
+    def reset(self) -> None:
+        self._store.clear()
+        for layer in self._own:
+            layer.close()
+        for other in self.layers:
+            if other not in self._own:
+                other.reset()
+
+    def crop(self, tokens_to_remove: int) -> None:
+        if tokens_to_remove <= 0 and self._is_all_closed():
+            self._store.shorten(-int(tokens_to_remove))
+        else:
+            super().crop(tokens_to_remove)
+
+    def batch_select_indices(self, indices: Tensor) -> None:
+        if self._is_all_closed():
+            self._store.select(indices)
+        else:
+            super().batch_select_indices(indices)
+
+    def reorder_cache(self, beam_idx: Any) -> None:
+        if self._is_all_closed():
+            self._store.select(beam_idx)
+        else:
+            super().reorder_cache(beam_idx)
+
+    def batch_repeat_interleave(self, repeats: int) -> None:
+        if not self._is_all_closed():
+            super().batch_repeat_interleave(repeats)
+        elif self.pool is not None:
+            self._store.select(torch.arange(self.batch_size).repeat_interleave(repeats))
 
     @property
     def batch_size(self) -> int:
-        return -1 if self.pool is None else len(self.pool.table)
+        return super().batch_size if self.pool is None else len(self.pool.table)
 
     @property
-    def is_compileable(self) -> bool:
-        """transformers means by this a fixed length."""
-        return False
+    def nbytes(self) -> int:
+        """The size of the pages in use with their scales, and of the open layers."""
+        opened = [layer for i, layer in enumerate(self.layers) if not self._is_closed(i)]
+        held = [x for layer in opened for x in (layer.keys, layer.values) if x is not None]
+        return self._store.nbytes + sum(x.nbytes for x in held)
 
-    def __len__(self) -> int:
-        return self.layer_count
-
-    def __iter__(self) -> Iterator[tuple[Any, ...]]:
-        return ((*self.read(layer), None) for layer in range(self.layer_count))
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy of the pages leaves out the step under way."""
+        for index in () if self.step is None else self.step.written:
+            self._own[index].open()
+        return vars(self) | {"_ends_steps": True}
 
     def __repr__(self) -> str:
-        return f"KVCache({self.length} tokens, {format_bytes(self.nbytes)})"
-
-    def get_seq_length(self, layer_idx: int = 0) -> int:
-        return self.length
-
-    def get_mask_sizes(self, query_length: int, layer_idx: int) -> tuple[int, int]:
-        return self.length + query_length, 0
-
-    def get_max_length(self, layer_idx: int | None = None) -> int:
-        return -1
+        return f"KVCache({self.get_seq_length()} tokens, {format_bytes(self.nbytes)})"
 
 
-def _resized(tensor: Tensor, used: int, count: int) -> Tensor:
-    shape = [count, *tensor.shape[1:]]
-    resized: Tensor = torch.ops.qcompile.reserve(shape, tensor.dtype, tensor.device)
-    resized[:used] = tensor[:used]
-    return resized
-
-
-class _Layer:
-    """One layer, for code that reads `cache.layers[i].keys`."""
-
-    is_sliding = is_compileable = supports_early_init = False
-    is_croppable = is_initialized = True
-
-    def __init__(self, cache: KVCache, index: int) -> None:
-        self._cache, self._index = cache, index
-
-    @property
-    def keys(self) -> Tensor | None:
-        return self._cache.read(self._index)[0]
-
-    @property
-    def values(self) -> Tensor | None:
-        return self._cache.read(self._index)[1]
-
-    def get_seq_length(self) -> int:
-        return self._cache.length
+def unpageable(kv_cache_dtype: str, reason: str) -> ValueError:
+    return ValueError(
+        f'kv_cache_dtype="{kv_cache_dtype}" needs keys and values of one shape in every layer and '
+        f"nothing else, but {reason}; use auto"
+    )

@@ -1,31 +1,139 @@
-"""How many tokens of a long prompt one step takes."""
+"""Runs a long prompt in chunks, where that is shown to give what the whole prompt would.
 
-import itertools
+It does if no token's result depends on a later token or on the total length. That is shown by
+trying it on a few tokens, which is possible only in a model that runs none of its user's code.
+"""
+
+import functools
+import inspect
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from transformers import DynamicCache
 
 from ..config import Config
 from ..kernels.roofline import token_budget
+from ..torch_internals.dynamo import forward_hooks
+from .transformers_internals import CACHE
+
+_LIBRARIES = ("torch", "transformers", "kernels", "peft", "qcompile")
+_FIXED_ROTARY = ("default", "linear", "llama3", "proportional", "yarn")
+"""The rotary embeddings whose frequencies are constants. A trial could disturb any other."""
+_TRIAL_CHUNK = 4
 
 
 def step_budget(config: Config, device: torch.device) -> int:
     return config.max_num_batched_tokens or token_budget(device)
 
 
-def multimodal_items(ids: Tensor, model_config: Any) -> list[range]:
-    """The runs of placeholder tokens, in any sequence, that each stand for an image or a sound."""
-    kinds = (
-        getattr(model_config, f"{kind}_token_id", None) for kind in ("image", "video", "audio")
-    )
-    inside = torch.isin(ids, ids.new_tensor([kind for kind in kinds if kind is not None]))
-    edges = torch.nn.functional.pad(inside, (1, 1)).diff().nonzero()[:, 1]
-    return [range(first, end) for first, end in edges.view(-1, 2).tolist()]
+def is_plain_prompt(kwargs: dict[str, Any], past: int) -> bool:
+    """Whether a call has only token ids, a mask and positions, and wants only the last logits."""
+    given = {name: x for name, x in kwargs.items() if x is not None and x is not False}
+    ids, kept = given.pop("input_ids", None), given.pop("logits_to_keep", None)
+    if ids is None or ids.dim() != 2 or not isinstance(kept, int) or kept != 1:
+        return False
+    for name, width in (("attention_mask", past + ids.shape[1]), ("position_ids", ids.shape[1])):
+        x = given.pop(name, None)
+        if x is not None and not (isinstance(x, Tensor) and x.shape[1:] == (width,)):
+            return False
+    return set(given) <= {CACHE, "use_cache", "return_dict"}
 
 
-def chunk_size(budget: int, items: list[range]) -> int:
-    """The largest size within the budget that cuts no item, or else the smallest such size."""
-    largest = max(map(len, items), default=1)
-    sizes = itertools.chain(range(budget, largest - 1, -1), itertools.count(max(budget, largest)))
-    return next(size for size in sizes if all(i[0] // size == i[-1] // size for i in items))
+def chunks(kwargs: dict[str, Any], past: int, size: int) -> Iterator[dict[str, Any]]:
+    """The calls that make up one for which `is_plain_prompt` holds."""
+    for start in range(0, kwargs["input_ids"].shape[1], size):
+        end = start + size
+        spans = {
+            "input_ids": slice(start, end),
+            "position_ids": slice(start, end),
+            "attention_mask": slice(past + end),
+        }
+        yield kwargs | {
+            name: kwargs[name][:, span].clone(memory_format=torch.contiguous_format)
+            for name, span in spans.items()
+            if kwargs.get(name) is not None
+        }
+
+
+class Trials:
+    """Decides whether one model may run in chunks, and remembers the last trial that it passed."""
+
+    def __init__(self) -> None:
+        self._passed: tuple[object, int] = None, 0
+
+    def refusal(self, model: Any, as_written: Callable[..., Any], last_position: int) -> str | None:
+        """Why a prompt that reaches `last_position` must run whole, if it must."""
+        if reason := _why_no_trial(model):
+            return reason
+        settings, (passed, reach) = _settings(model), self._passed
+        if settings != passed or last_position > reach:
+            if reason := _trial(model, as_written, last_position):
+                return reason
+            self._passed = settings, last_position
+        return None
+
+
+def _why_no_trial(model: nn.Module) -> str | None:
+    if forward_hooks(model):
+        return "a hook would see the chunks"
+    for kind in set(map(type, model.modules())):
+        methods = [
+            x for name, x in vars(kind).items() if inspect.isfunction(x) and name[:2] != "__"
+        ]
+        if not all(map(_is_from_a_library, (kind, *methods))):
+            return f"{kind.__name__} has custom code"
+    for module in model.modules():
+        name = type(module).__name__
+        if module.training:
+            return f"{name} is in training mode"
+        if not all(map(_is_from_a_library, filter(callable, vars(module).values()))):
+            return f"{name} has custom code"
+        rotary = getattr(module, "rope_type", "default")
+        for scaling in rotary.values() if isinstance(rotary, dict) else [rotary]:
+            if scaling not in _FIXED_ROTARY:
+                return f'"{scaling}" rotary scaling may depend on the length'
+    return None
+
+
+def _is_from_a_library(function: Any) -> bool:
+    if inspect.isbuiltin(function):
+        return True
+    if isinstance(function, functools.partial):
+        return _is_from_a_library(function.func)
+    # A wrapper takes the `__module__` of what it wraps, but not its globals.
+    source = getattr(function, "__globals__", {}).get("__name__") or function.__module__ or ""
+    inner = getattr(function, "__wrapped__", None)
+    return source.partition(".")[0] in _LIBRARIES and (inner is None or _is_from_a_library(inner))
+
+
+def _settings(model: Any) -> object:
+    """What could change the outcome of a trial."""
+    return model.config.to_dict(), [
+        (type(module), [x for x in vars(module).values() if isinstance(x, int | float | str)])
+        for module in model.modules()
+    ]
+
+
+@torch.no_grad()
+def _trial(model: Any, as_written: Callable[..., Any], last_position: int) -> str | None:
+    """Runs two chunks, from the two ends of the prompt's positions, apart and then together."""
+    first = torch.arange(_TRIAL_CHUNK, device=model.device)
+    ids = torch.cat([first, first + _TRIAL_CHUNK])[None] + 1
+    positions = torch.cat([first, (last_position - first.flip(0)).clamp_min(0)])[None]
+
+    def run(size: int) -> list[Any]:
+        inputs = {CACHE: DynamicCache(config=model.config), "use_cache": True, "return_dict": True}
+        parts = chunks(inputs | {"input_ids": ids, "position_ids": positions}, 0, size)
+        return [as_written(**part) for part in parts]
+
+    (whole,), parts = run(2 * _TRIAL_CHUNK), run(_TRIAL_CHUNK)
+    if set(whole.keys()) != {"logits", CACHE}:
+        return "the model returns more than logits"
+    expected, result = whole.logits.float(), torch.cat([x.logits for x in parts], 1).float()
+    # Two orders of summing the same products agree in well over half of their digits.
+    tolerance = torch.finfo(model.dtype).eps ** 0.5 / 2 * expected.norm()
+    if result.shape != expected.shape or not (result - expected).norm() <= tolerance:
+        return "a token's logits depend on what follows it"
+    return None

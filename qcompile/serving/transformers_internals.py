@@ -1,0 +1,177 @@
+"""Every use of a name that transformers does not export, and so may change in any release.
+
+Nothing here fails for want of a name. A feature asks `lacking` first, and where the answer is not
+None, leaves the work to transformers. tests/test_transformers_internals.py pins each name.
+"""
+
+import functools
+import importlib
+import inspect
+from collections.abc import Callable, Iterable
+from typing import Any, ClassVar, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..messages import require
+
+require("transformers", "qcompile.KVCache")
+import transformers  # noqa: E402
+
+
+class Name(NamedTuple):
+    """Something in one of transformers' modules, and the parameters that we need it to have."""
+
+    module: str
+    path: str
+    parameters: tuple[str, ...] = ()
+
+    def find(self) -> Any:
+        """None if it is missing or has changed."""
+        try:
+            module = importlib.import_module(f"transformers.{self.module}")
+            found = functools.reduce(getattr, self.path.split("."), module)
+        except (ImportError, AttributeError):
+            return None
+        if self.parameters and not set(self.parameters) <= set(_parameters(found)):
+            return None
+        return found
+
+
+def _parameters(function: Any) -> list[str]:
+    return list(inspect.signature(function).parameters)
+
+
+def lacking(names: Iterable[Name]) -> str | None:
+    """The reason why a feature that needs these names cannot run, if there is one."""
+    paths = ", ".join(name.path for name in names if name.find() is None)
+    return f"transformers {transformers.__version__} lacks or changed {paths}" if paths else None
+
+
+_FULL_LAYER = Name("cache_utils", "DynamicLayer")
+_SLIDING_LAYER = Name("cache_utils", "DynamicSlidingWindowLayer", ("sliding_window",))
+_PREPARE_CACHE = Name(
+    "generation.utils",
+    "GenerationMixin._prepare_cache_for_generation",
+    ("generation_config", "model_kwargs", "max_cache_length"),
+)
+_GET_PROCESSORS = Name("generation.utils", "GenerationMixin._get_logits_processor")
+_PACKED_CACHE = Name("generation.continuous_batching.cache", "PagedAttentionCache")
+_PROBING_CACHE = Name("generation.continuous_batching.cache", "HookedDummyCache")
+_ALLOCATOR = Name("generation.continuous_batching.cache_allocators", "FullAttentionCacheAllocator")
+BATCHING_CONFIG = Name(
+    "generation.configuration_utils",
+    "ContinuousBatchingConfig",
+    ("page_size", "num_blocks", "num_sectors", "max_batch_tokens", "max_memory_percent"),
+)
+
+FOR_KV_CACHE = (_FULL_LAYER, _SLIDING_LAYER)
+FOR_PAGING = (*FOR_KV_CACHE, _PREPARE_CACHE)
+FOR_MIN_LENGTH = (_GET_PROCESSORS,)
+FOR_BATCHING = (_PACKED_CACHE, _PROBING_CACHE, _ALLOCATOR, BATCHING_CONFIG)
+
+# Base classes must exist even where the feature is off.
+FullLayer: Any = _FULL_LAYER.find() or object
+SlidingLayer: Any = _SLIDING_LAYER.find() or object
+
+CACHE = (
+    "cache"
+    if "cache" in _parameters(transformers.GenerationMixin.prepare_inputs_for_generation)
+    else "past_key_values"
+)
+"""What models call their cache, among their arguments and in their output."""
+
+
+def uses_sdpa(config: Any) -> bool:
+    return getattr(config, "_attn_implementation", None) == "sdpa"
+
+
+def masks_its_windows(model: torch.nn.Module) -> bool:
+    """Some models have a window only in that transformers' cache forgets what lies before it."""
+    makers = {"create_sliding_window_causal_mask", "create_chunked_causal_mask"}
+    sources = {inspect.getmodule(kind) for kind in set(map(type, model.modules()))}
+    return any(hasattr(source, name) for source in sources for name in makers)
+
+
+class GenerationOverrides:
+    """Stands in for the private steps of `generate()`, and passes on what they made."""
+
+    __slots__ = ()
+
+    overrides: ClassVar[tuple[str, ...]] = (
+        "_prepare_cache_for_generation",
+        "_get_logits_processor",
+    )
+    _original: Callable[[str], Any]
+
+    def replace_cache(self, cache: Any, generation_config: Any, expected_length: int) -> Any:
+        """The cache to use in place of the one that `generate()` has made."""
+        raise NotImplementedError
+
+    def replace_processor(self, processor: Any) -> Any:
+        raise NotImplementedError
+
+    def _prepare_cache_for_generation(self, *args: Any, **kwargs: Any) -> Any:
+        prepare = self._original("_prepare_cache_for_generation")
+        if lacking(FOR_PAGING):
+            return prepare(*args, **kwargs)
+        call = dict(zip(_parameters(_PREPARE_CACHE.find())[1:], args, strict=False)) | kwargs
+        inputs = call.get("model_kwargs", {})
+        is_given = inputs.get(CACHE) is not None
+        result = prepare(*args, **kwargs)
+        if not is_given and inputs.get(CACHE) is not None:
+            length = call.get("max_cache_length", 0) + 1
+            inputs[CACHE] = self.replace_cache(inputs[CACHE], call["generation_config"], length)
+        return result
+
+    def _get_logits_processor(self, *args: Any, **kwargs: Any) -> Any:
+        processors = self._original("_get_logits_processor")(*args, **kwargs)
+        return type(processors)(map(self.replace_processor, processors))
+
+
+def is_probing_cache(cache: object) -> bool:
+    """Continuous batching runs the model on one of these, to learn the shapes of its keys."""
+    return isinstance(cache, _PROBING_CACHE.find() or ())
+
+
+def is_packed_cache(cache: object) -> bool:
+    return isinstance(cache, _PACKED_CACHE.find() or ())
+
+
+class PackedBatch(NamedTuple):
+    """One step of continuous batching: its sequences end to end, and the scheduler's memory."""
+
+    blocks: Tensor
+    """Bytes, of [block, byte]. A block holds one page of every layer."""
+    dtype: torch.dtype
+    page_shape: tuple[int, int, int, int, int]
+    """Layers, 2, heads, tokens and head size."""
+    query_ends: Tensor
+    key_ends: Tensor
+    key_blocks: Tensor
+    """The block of each key."""
+
+
+def packed_batch(kwargs: dict[str, Any]) -> PackedBatch | str:
+    """Reads the arguments of a call on a packed cache, or says why it cannot."""
+    cache = kwargs[CACHE]
+    try:
+        allocator, *others = cache.cache_allocators.values()
+        if others or type(allocator) is not _ALLOCATOR.find():
+            return "the model has sliding windows or latent attention"
+        if not uses_sdpa(cache.config):
+            return "the model's attention is not sdpa"
+        (key_ends,) = kwargs["cu_seq_lens_k"].values()
+        # Where no sequence has a past, nothing is listed to be read.
+        slots = kwargs["read_index" if len(kwargs["read_index"][0]) else "write_index"][0]
+        layers, heads = allocator.pages_per_block, allocator.num_key_value_heads
+        return PackedBatch(
+            cache.cache_tensor.view(-1, allocator.bytes_per_block),
+            cache.dtype,
+            (layers, 2, heads, allocator.tokens_per_page, allocator.head_dim),
+            kwargs["cu_seq_lens_q"],
+            key_ends,
+            slots // allocator.block_physical_stride,
+        )
+    except (AttributeError, KeyError) as error:
+        return f"transformers {transformers.__version__} changed its scheduler ({error!r})"

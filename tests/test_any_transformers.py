@@ -1,0 +1,32 @@
+"""What must work on every supported release of transformers. CI also runs this on the oldest."""
+
+import torch
+import transformers
+from generation import WIDE, assert_alike, assert_quantized, generate, llama, pair, untraced
+from support import tiny
+
+import qcompile
+from qcompile.serving.transformers_internals import CACHE
+
+
+def two_turns(model, **settings):
+    first = generate(model, return_dict_in_generate=True, **settings)
+    prompt = torch.cat([first.sequences, first.sequences[:, :3]], 1)
+    return generate(model, prompt, return_dict_in_generate=True, **{CACHE: first[CACHE]} | settings)
+
+
+def test_generate_runs_quantized_and_on_pages():
+    fast, eager = pair(llama(num_hidden_layers=1), kv_cache_dtype="int8", max_num_batched_tokens=12)
+    ours, _ = assert_alike(fast, eager, two_turns)
+    assert ours[CACHE].pool.pages.dtype is torch.int8
+    assert_quantized(fast)
+    assert qcompile.explain(fast).graphs == 2
+    assert "ran whole" not in str(qcompile.explain(fast))
+
+
+@untraced
+def test_windows_beams_and_guesses_are_exact():
+    fast, eager = pair(tiny(transformers.MistralForCausalLM, sliding_window=8, **WIDE))
+    for settings in ({"num_beams": 2}, {"prompt_lookup_num_tokens": 3}, {"min_new_tokens": 2}):
+        assert torch.equal(generate(fast, **settings), generate(eager, **settings))
+    assert_alike(fast, eager, two_turns, 1e-4)
