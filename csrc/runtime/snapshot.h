@@ -10,11 +10,17 @@ namespace qcompile::snapshot {
 
 namespace nb = nanobind;
 
-// Whether `holds` is true of each row of a flat list. Flat lists let the CPU fetch many of the
-// objects at once, which matters since a model's weights have pushed them all out of its caches.
+// Between calls a model's weights push every object out of the CPU's caches, so the sweep takes as
+// long as its misses do. Fetching this many rows ahead overlaps them.
+constexpr int kRowsAhead = 24;
+
+// Whether `holds` is true of each row of a flat list.
 template <int kWidth, class Holds>
 bool all_rows(const nb::list& rows, Holds holds) {
   for (Py_ssize_t i = 0; i + kWidth <= PyList_GET_SIZE(rows.ptr()); i += kWidth) {
+    if (const Py_ssize_t ahead = i + kRowsAhead * kWidth; ahead < PyList_GET_SIZE(rows.ptr())) {
+      __builtin_prefetch(PyList_GET_ITEM(rows.ptr(), ahead) + 1);  // just past its header
+    }
     if (!holds(&PyList_GET_ITEM(rows.ptr(), i))) return false;
   }
   return true;

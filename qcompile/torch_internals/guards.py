@@ -193,6 +193,9 @@ class _Walk:
         return namespace
 
     def _attribute(self, value: Any, name: str) -> Any:
+        # The commonest edge, and a dict's version is far cheaper to check than a lookup.
+        if type(value) is ModuleType and name in vars(value) and not name.startswith("__"):
+            return self._entry(vars(value), name)
         found, again = (getattr(value, name, _UNKNOWN) for _ in range(2))
         # A bound method, for one, is a new object each time.
         if found is _UNKNOWN or found is not again or isinstance(found, Tensor):
