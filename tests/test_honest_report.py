@@ -23,11 +23,17 @@ def test_convolutions_count_against_coverage_and_are_listed():
     ]
 
 
+def without_tracing(model, x):
+    with torch.compiler.set_stance("eager_on_recompile"):
+        model(x[0])
+
+
 @pytest.mark.filterwarnings("ignore:qcompile leaves")
 @pytest.mark.parametrize(
     ("call", "reason"),
     [
         (as_written, "force_eager"),
+        (without_tracing, "eager_on_recompile"),
         (torch.enable_grad()(lambda model, x: model(x)), "needs gradients"),
         (torch.enable_grad()(lambda model, x: (model.train()(x), model.eval())), "training"),
     ],

@@ -151,6 +151,30 @@ def test_a_root_hook_or_another_thread_changes_the_model_during_generate():
     assert torch.equal(tokens(lambda model: qcompile.compile(model, **FLOAT)), tokens(lambda m: m))
 
 
+def test_a_change_shows_at_once_while_other_threads_call():
+    model = qcompile.compile(Apply(lambda m, x: m.sign * m.layers(x), layers=mlp(), sign=1.0))
+    x, done = torch.randn(5, 64), threading.Event()
+    expected = model(x)
+
+    @torch.no_grad()
+    def serve():
+        while not done.is_set():
+            assert torch.equal(model(x).abs(), expected.abs())
+
+    model.sign = -1.0
+    model(x)
+    with ThreadPoolExecutor(3) as pool:
+        servers = [pool.submit(serve) for _ in range(3)]
+        try:
+            for sign in (1.0, -1.0) * 50:
+                model.sign = sign
+                assert torch.equal(model(x), sign * expected)
+        finally:
+            done.set()
+        for server in servers:
+            server.result()
+
+
 def test_the_python_calls_before_the_graph_do_not_grow_with_depth():
     def calls(layers):
         model = qcompile.compile(tiny(transformers.BertModel, num_hidden_layers=layers))

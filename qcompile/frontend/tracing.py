@@ -11,10 +11,10 @@ from torch import Tensor
 from ..torch_internals.dynamo import (
     Outcome,
     compile_with_gate,
-    is_forced_eager,
     is_whole,
     may_call_directly,
     never_start_at,
+    stance,
 )
 from .shortcuts import Shortcut, Shortcuts
 
@@ -91,6 +91,7 @@ class Traced:
         entry = types.FunctionType(self._code, self._scope)
         self._compiled = compile_with_gate(entry, compile_graph, self._gate, GRAPH_LIMIT, dynamic)
         self._shortcuts = Shortcuts()
+        self._has_breaks = False
         self._lock = threading.Lock()
         self._compiling: int | None = None
         self._cold_calls = 0
@@ -99,8 +100,9 @@ class Traced:
         arguments = {"function": self._function, "args": args, "kwargs": kwargs}
         if may_call_directly() and (shortcut := self._shortcuts.find(arguments)):
             return shortcut.run(self._function, args, kwargs)
-        if is_forced_eager():
-            self._owner.on_float_call("torch's stance was force_eager")
+        # Without graph breaks, every graph has a shortcut.
+        if stance() == "force_eager" or (stance() == "eager_on_recompile" and not self._has_breaks):
+            self._owner.on_float_call(f"torch's stance was {stance()}")
         while True:
             if self._compiling not in (None, threading.get_ident()):
                 with self._lock:
@@ -144,5 +146,6 @@ class Traced:
         if outcome.code is not None and self._thread.is_whole:
             self._shortcuts.add(Shortcut(outcome, self._scope), arguments)
         elif not outcome.is_over_limit:
+            self._has_breaks = True
             self._owner.on_graph_break()
         return outcome

@@ -89,8 +89,9 @@ def other_tracer() -> str | None:
     return None
 
 
-def is_forced_eager() -> bool:
-    return bool(torch._dynamo.eval_frame._stance.stance == "force_eager")
+def stance() -> str:
+    """What `torch.compiler.set_stance` has set."""
+    return str(torch._dynamo.eval_frame._stance.stance)
 
 
 def never_start_at(function: Callable[..., Any], nor_below: bool) -> None:
@@ -226,10 +227,10 @@ def is_dropped(guards: Any) -> bool:
 
 def may_call_directly() -> bool:
     """Whether Dynamo's wrapper would do no more than run the code whose guards pass."""
-    stance = torch._dynamo.eval_frame._stance
+    current = torch._dynamo.eval_frame._stance
     return (
-        stance.backend is None
-        and stance.stance != "force_eager"
+        current.backend is None
+        and current.stance != "force_eager"
         and _frames.get_eval_frame_callback() is None
     )
 
