@@ -11,6 +11,7 @@ from ..formats import packing, rounding
 from ..formats.format import Layout
 from ..kernels.cpu.linear import allocate_packed
 from ..kernels.interface import FLOATS
+from ..serving.transformers_internals import checkpoint_renamer
 from ..weights.calibrated import Calibration
 from ..weights.layers import QuantizedEmbedding, QuantizedLinear
 from ..weights.linear_layers import linear_layers
@@ -20,7 +21,6 @@ from . import own
 from .description import Description
 from .files import Tensors
 from .reader import Reader
-from .transformers_names import checkpoint_renamer
 from .unpacking import needed_in_float, put_layer, unpack_layer
 
 _WEIGHT_DTYPES = (*FLOATS, torch.float64)

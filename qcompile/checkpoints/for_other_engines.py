@@ -9,11 +9,11 @@ from torch import Tensor, nn
 
 from ..config import Config
 from ..formats.format import Layout, Quantized
+from ..serving.transformers_internals import as_published
 from ..weights.linear_layers import linear_layers
 from ..weights.module_formats import layout_for
 from . import contents
 from .foreign import compressed_tensors
-from .transformers_names import as_published
 
 _EXPERTS = r".*\.experts\.\d+\..*"
 """transformers looks for the word in a pattern, and vLLM matches it with each expert's path."""

@@ -15,10 +15,10 @@ from torch import nn
 from torch.nn.modules.module import register_module_module_registration_hook
 from transformers import PreTrainedModel
 
+from ..serving.transformers_internals import saves_only_adapters
 from ..weights.layers import QuantizedLinear, is_packed
 from .adapters import on_new_submodule
 from .saving import save_packed
-from .transformers_names import saves_only_adapters
 from .unpacking import float_layer, put_layer, unpack_layer
 
 

@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ..serving.transformers_internals import mark_initialized
 from ..weights.layers import QuantizedEmbedding, QuantizedLinear, is_packed
-from .transformers_names import mark_initialized
 
 
 def put_layer(model: nn.Module, path: str, layer: nn.Module) -> None:

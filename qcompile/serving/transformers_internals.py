@@ -175,3 +175,49 @@ def packed_batch(kwargs: dict[str, Any]) -> PackedBatch | str:
         )
     except (AttributeError, KeyError) as error:
         return f"transformers {transformers.__version__} changed its scheduler ({error!r})"
+
+
+_CONVERSIONS = Name("conversion_mapping", "get_model_conversion_mapping", ("model",))
+_RENAMING = Name("core_model_loading", "WeightRenaming")
+_CONVERTER = Name("core_model_loading", "WeightConverter")
+_RENAME = Name("core_model_loading", "rename_source_key", ("weight_renamings", "weight_converters"))
+_REVERT = Name("core_model_loading", "revert_weight_conversion", ("model", "state_dict"))
+FOR_LOADING = (_CONVERSIONS, _RENAMING, _CONVERTER, _RENAME)
+FOR_EXPORTING = (_REVERT,)
+
+
+def _insist_on(names: Iterable[Name], feature: str) -> None:
+    """For a feature whose work transformers cannot do in our place."""
+    if (reason := lacking(names)) is not None:
+        raise ImportError(f"{feature} cannot run: {reason}. It works with transformers 5.27")
+
+
+def checkpoint_renamer(model: Any) -> Callable[[str], tuple[str, bool]]:
+    """For a tensor's name in a file: its name in the model, and whether it is merged or split."""
+    _insist_on(FOR_LOADING, "qcompile.load")
+    conversions, renaming, converter, rename_key = (name.find() for name in FOR_LOADING)
+    transforms, state = conversions(model), model.state_dict()
+    renamings = [each for each in transforms if isinstance(each, renaming)]
+    converters = [each for each in transforms if isinstance(each, converter)]
+
+    def rename(key: str) -> tuple[str, bool]:
+        name, pattern = rename_key(key, renamings, converters, model.base_model_prefix, state)
+        return (key, False) if name not in state and key in state else (name, pattern is not None)
+
+    return rename
+
+
+def as_published(model: Any, state: dict[str, Tensor]) -> dict[str, Tensor]:
+    """A model's tensors, named and divided as in the checkpoints of its architecture."""
+    _insist_on(FOR_EXPORTING, 'qcompile.save(format="compressed-tensors")')
+    return dict(_REVERT.find()(model, state))
+
+
+def saves_only_adapters(model: Any) -> bool:
+    """Whether `save_pretrained` leaves the model's own weights out, as after `add_adapter`."""
+    return bool(getattr(model, "_hf_peft_config_loaded", False))
+
+
+def mark_initialized(module: torch.nn.Module) -> None:
+    """A model that is built around a module without this mark gives it random weights."""
+    vars(module)["_is_hf_initialized"] = True

@@ -1,0 +1,56 @@
+"""Pins what checkpoints take from inside transformers, and takes each name away in turn."""
+
+import importlib
+import re
+from pathlib import Path
+
+import peft
+import pytest
+import torch
+import transformers
+from support import tiny
+
+import qcompile
+from qcompile.serving import transformers_internals as internals
+
+
+def test_names_lead_from_a_model_to_its_files_and_back():
+    model = tiny(transformers.MixtralForCausalLM, num_local_experts=2)
+    rename, stack = internals.checkpoint_renamer(model), "model.layers.0.mlp.experts.down_proj"
+    keys = list(internals.as_published(model, {stack: model.get_parameter(stack)}))
+    assert keys == [f"model.layers.0.block_sparse_moe.experts.{i}.w2.weight" for i in (0, 1)]
+    assert rename(keys[1]) == (stack, True)
+    assert rename("norm.weight") == ("model.norm.weight", False)
+
+
+def test_the_marks_on_a_model_mean_what_we_take_them_to():
+    model = tiny(transformers.LlamaForCausalLM)
+    model.lm_head = head = torch.nn.Linear(64, 256)
+    before = head.weight.clone()
+    internals.mark_initialized(head)
+    model.init_weights()
+    assert torch.equal(head.weight, before)
+    assert not internals.saves_only_adapters(model)
+    model.add_adapter(peft.LoraConfig())
+    assert internals.saves_only_adapters(model)
+
+
+@pytest.mark.parametrize(
+    "name", [*internals.FOR_LOADING, *internals.FOR_EXPORTING], ids=lambda name: name.path
+)
+def test_without_a_name_its_feature_fails_and_says_so(tmp_path, monkeypatch, name):
+    model = tiny(transformers.LlamaForCausalLM)
+    monkeypatch.delattr(importlib.import_module(f"transformers.{name.module}"), name.path)
+    qcompile.save(qcompile.compile(model), tmp_path / "own")
+
+    def load_and_export():
+        qcompile.load(tmp_path / "own")
+        qcompile.save(model, tmp_path / "other", "compressed-tensors")
+
+    with pytest.raises(ImportError, match=f"cannot run: transformers .* {name.path}"):
+        load_and_export()
+
+
+def test_no_module_of_checkpoints_imports_from_inside_transformers():
+    for path in Path(qcompile.__file__).parent.glob("checkpoints/**/*.py"):
+        assert not re.search(r"(from|import) transformers\.", path.read_text()), path
