@@ -1,14 +1,17 @@
 """Each model's error against float32, beside that of Q8_0 simulated on the same input.
 
-Exits with 1 if a model's ratio is over 1.5, their geometric mean over 1.1, or coverage under 0.95.
+A ratio of KL divergences is given as its square root, which is on the scale of an L2 ratio.
+Exits with 1 if a model's ratio is over 1.15, their geometric mean over 1, or coverage under 0.95.
 """
 
 import argparse
+import math
 import statistics
 from pathlib import Path
 
 import torch
 import torch.nn.functional as F
+import transformers
 from torch.overrides import TorchFunctionMode
 
 import qcompile
@@ -17,12 +20,24 @@ from qcompile.messages import table
 
 MODELS = [
     "google-bert/bert-base-uncased",
+    "distilbert/distilbert-base-uncased",
+    "FacebookAI/roberta-base",
     "sentence-transformers/all-MiniLM-L6-v2",
-    "google/vit-base-patch16-224",
+    "sentence-transformers/all-mpnet-base-v2",
+    "intfloat/e5-small-v2",
     "openai-community/gpt2",
+    "distilbert/distilgpt2",
+    "EleutherAI/pythia-70m",
+    "EleutherAI/pythia-160m",
     "HuggingFaceTB/SmolLM2-135M-Instruct",
+    "google-t5/t5-small",
     "google/flan-t5-small",
+    "google/vit-base-patch16-224",
+    "facebook/dinov2-small",
+    "openai/whisper-tiny",
+    "facebook/wav2vec2-base-960h",
 ]
+SAMPLE_RATE = 16000
 
 
 def round_q8_0(x):
@@ -43,12 +58,36 @@ class SimulatedQ8(TorchFunctionMode):
         return function(*args, **(kwargs or {}))
 
 
+def babble(seconds):
+    """A buzz of drifting pitch through three moving formants, four syllables to the second."""
+    time = torch.arange(seconds * SAMPLE_RATE) / SAMPLE_RATE
+    draws = torch.rand(1, 4, 4 * seconds, generator=torch.Generator().manual_seed(0))
+    pitch, *formants = F.interpolate(draws, len(time), mode="linear")[0]
+    pitch, harmonics = 100 + 60 * pitch, torch.arange(1, 31)[:, None]
+    gains = sum(
+        1 / (1 + ((harmonics * pitch - low - width * formant) / 90) ** 2)
+        for formant, low, width in zip(formants, (300, 900, 2300), (500, 1300, 700), strict=True)
+    )
+    phase = 2 * math.pi * pitch.cumsum(0) / SAMPLE_RATE
+    wave = (gains * (harmonics * phase).sin()).sum(0) * (4 * math.pi * time).sin().abs()
+    return 0.1 * wave / wave.std()
+
+
+def inputs_for(model, text):
+    """512 tokens, two images or ten seconds of sound."""
+    if model.main_input_name in ("input_ids", "pixel_values"):
+        is_encoder = model.main_input_name == "input_ids" and not model.can_generate()
+        return samples.sample_inputs(model, *((4, 128) if is_encoder else (2, 256)), text)
+    extract = transformers.AutoFeatureExtractor.from_pretrained(model.name_or_path)
+    sound = extract(babble(10).numpy(), sampling_rate=SAMPLE_RATE, return_tensors="pt")
+    rest = samples.sample_inputs(model, 1, 256, text) if model.can_generate() else {}
+    return rest | dict(sound)
+
+
 @torch.no_grad()
 def compare(name, text, options):
     model = samples.load_model(name)
-    batch, length = (2, 512) if model.can_generate() else (8, 128)
-    length = min(length, getattr(model.config, "max_target_positions", length))
-    inputs = samples.sample_inputs(model, batch, length, text)
+    inputs = inputs_for(model, text)
     expected = model(**inputs)[0]
     with SimulatedQ8():
         metric, theirs = samples.error_of(model, model(**inputs)[0], expected)
@@ -69,14 +108,14 @@ def main():
     rows, ratios, coverages = [["model", "metric", "Q8_0", "qcompile", "ratio", "coverage"]], [], []
     for name in arguments.models:
         metric, theirs, ours, coverage = compare(name, arguments.text, options)
-        ratios.append(ours / theirs)
+        ratios.append((ours / theirs) ** (0.5 if metric == "KL" else 1))
         coverages.append(coverage)
         rows.append(
             [name, metric, f"{theirs:.5f}", f"{ours:.5f}", f"{ratios[-1]:.2f}", f"{coverage:.3f}"]
         )
     mean = statistics.geometric_mean(ratios)
     print(*table(rows), f"geometric mean of the ratios: {mean:.2f}", sep="\n")
-    return int(max(ratios) > 1.5 or mean > 1.1 or min(coverages) < 0.95)
+    return int(max(ratios) > 1.15 or mean > 1 or min(coverages) < 0.95)
 
 
 if __name__ == "__main__":

@@ -9,7 +9,7 @@ from speed import SMOL
 import qcompile
 from qcompile.cli import samples
 from qcompile.formats import rounding
-from qcompile.formats.format import INT8
+from qcompile.formats.format import choose_format
 
 TEXT = torch.tensor(list(samples.prose().encode()))
 WINDOWS = TEXT[: len(TEXT) // 64 * 64].view(-1, 64)
@@ -55,7 +55,9 @@ def merging():
     """A random update of rank 8 to one layer of SmolLM2-135M, by its size against the weight."""
 
     def served(weight):
-        return rounding.dequantize(rounding.quantize(weight, INT8))
+        return rounding.dequantize(
+            rounding.quantize(weight, choose_format("int8", None, weight.shape[1]))
+        )
 
     weight = samples.load_model(SMOL("135M")).model.layers[15].self_attn.q_proj.weight
     direction = torch.randn(len(weight), 8) @ torch.randn(8, weight.shape[1])

@@ -139,7 +139,7 @@ def test_a_truncated_file_is_named(tmp_path):
         (lambda t, m: t.pop("model.norm.weight"), r"model\.norm\.weight is missing"),
         (lambda t, m: t.update({"lm_head.codes": t["lm_head.codes"][:-1]}), r"has shape \[255"),
         (lambda t, m: t.update({"lm_head.scales": t["lm_head.scales"].int()}), "is torch.int32"),
-        (lambda t, m: m.update(qcompile='{"version": 2}'), "version 2 needs a newer qcompile"),
+        (lambda t, m: m.update(qcompile='{"version": 3}'), "version 3 needs a newer qcompile"),
     ],
 )
 def test_a_damaged_checkpoint_gives_the_file_the_tensor_and_the_cause(tmp_path, change, message):

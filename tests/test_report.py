@@ -42,9 +42,9 @@ def test_a_model_that_never_ran_says_so():
 
 def test_audit_suggests_skipping_the_layer_that_loses_most():
     model = nn.Sequential(*(nn.Linear(64, 64, bias=False) for _ in range(4))).eval()
-    # A huge channel that the next layer ignores takes all of that layer's precision.
-    model[1].weight[0] *= 1000
-    model[2].weight[:, 0] = 0
+    # Two huge channels that cancel in the next layer take all of that layer's precision.
+    model[1].weight[:2] = 1000 * model[1].weight[0]
+    model[2].weight[:, 0] = -model[2].weight[:, 1]
     report = qcompile.audit(model, torch.randn(16, 64))
     assert report.suggested_skip == ["2"]
     assert all(0 < site.error < 0.03 for site in report.sites if site.name != "2")

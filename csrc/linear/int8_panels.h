@@ -7,6 +7,7 @@
 #include <stdexcept>
 #include <string>
 
+#include "linear/conditioning.h"
 #include "runtime/team.h"
 #include "runtime/workspace.h"
 #include "simd/quantize.h"
@@ -99,8 +100,12 @@ void pack(const Matrix& weight, std::uintptr_t panels, int threads) {
 }
 
 // Writes some of a packed weight's `count` rows, rotated back, as the rows of a dense matrix.
-void unpack(std::uintptr_t panels, Index count, const std::vector<Index>& rows, const Matrix& to) {
+void unpack(std::uintptr_t panels, Index count, bool conditioned, const std::vector<Index>& rows,
+            const Matrix& to) {
   const Index depth = weight_depth(to.columns), block = rotation_block(depth);
+  const Index panel_count = ceil_div(count, kPanelWidth);
+  const char* const header = reinterpret_cast<char*>(panels) + panel_count * int8_panel_size(depth);
+  const auto conditioning = conditioned ? Conditioning(header, depth, panel_count) : Conditioning();
   Workspace workspace;
   float* const values = workspace.take<float>(depth);
   Row output{reinterpret_cast<char*>(to.address), to.type, to.columns};
@@ -113,8 +118,10 @@ void unpack(std::uintptr_t panels, Index count, const std::vector<Index>& rows, 
     const float scale = read<float>(column + depth * kPanelWidth);
     for (Index i = 0; i < depth; ++i) values[i] = column[i / 4 * kLine + i % 4] * scale;
     hadamard(values, values, depth);
-    for (Index i = 0; i < to.columns; i += kLanes)
-      output.set(i, read<Floats>(values + i) * read<Floats>(&kSigns[i & (block - 1)]));
+    for (Index i = 0; i < depth; i += kLanes)
+      write(values + i, read<Floats>(values + i) * read<Floats>(&kSigns[i & (block - 1)]));
+    if (conditioning) conditioning.restore(values, row);
+    output.copy_from(values);
     output = output.slice(to.columns, to.columns);
   }
 }

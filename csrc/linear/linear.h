@@ -54,14 +54,13 @@ void run_columns(const Branch& branch, Range panels, Ahead ahead, const Quantize
     product.multiply_group(g);
     if (gated) gate->multiply_group(g);
     for (Index t = tokens.begin, row = 0; t < tokens.end; ++t) {
-      const auto token = input.tokens[t];
-      TileRow y = activate(activation, product.result(row, token));
+      TileRow y = activate(activation, product.result(row, t));
       if (gated)
-        y = TileRow::of([&, factor = gate->result(row, token)](int v) { return y[v] * factor[v]; });
+        y = TileRow::of([&, factor = gate->result(row, t)](int v) { return y[v] * factor[v]; });
       if (has_residual) y = TileRow::of([&](int v) { return y[v] + residual[t].at(v * kLanes); });
 #pragma GCC unroll 8
       for (int v = 0; v < kTileVectors; ++v) output[t].set(v * kLanes, y[v]);
-      row += token.wide ? 2 : 1;
+      row += input.row_counts[t];
     }
   }
 }
@@ -91,12 +90,18 @@ class LinearShare {
     tokens_ = Range{0, frame.tokens()}.part(team.index % parts, parts);
     panels_ = Range{0, count}.part(team.index / parts, team.size / parts);
     stores_normed_ = step.normed && team.index < parts;
-    const Index depth = weight_depth(step.input.width);
-    panel_size_ = step.format.codes == Codes::int8 ? int8_panel_size(depth)
-                                                   : GroupedLayout(step.format, depth).panel_size;
+    panel_size_ = panel_size_of(step);
   }
 
   Ahead first_weights() const { return weights_of(first_block(panels_)); }
+
+  // A step starts by reading these, and would wait for memory once for each.
+  void prefetch_headers() const {
+    if (!step_.format.conditioned) return;
+    for_each_product(step_, [&](const Product& product, Index panels) {
+      __builtin_prefetch(frame_.address(product.panels) + panels * panel_size_, 0, 2);
+    });
+  }
 
   // `after` is what this thread reads in the next linear step. Ends with a barrier.
   void run(Ahead after) const {

@@ -10,12 +10,36 @@ namespace {
 
 Index panel_count(const Branch& branch) { return ceil_div(branch.output.width, kPanelWidth); }
 
+template <class Body>
+void for_each_product(const LinearStep& step, Body body) {
+  for (const Branch& branch : step.branches) {
+    body(branch.product, panel_count(branch));
+    if (branch.gate) body(*branch.gate, panel_count(branch));
+  }
+}
+
+Index panel_size_of(const LinearStep& step) {
+  const Index depth = weight_depth(step.input.width);
+  return step.format.codes == Codes::int8 ? int8_panel_size(depth)
+                                          : GroupedLayout(step.format, depth).panel_size;
+}
+
 // A block of tokens as rows of codes. A wide token's remainder follows it as a second row.
 class QuantizedTokens {
  public:
   struct Token {
     float step;  // Only int8 weights have one step to a token.
     bool wide;
+  };
+
+  // The tokens as some of the products need them. Those without conditioning share one version. A
+  // token has the same rows in each, so that a product and its gate go through the same tiles.
+  struct Version {
+    const Product* product;
+    Conditioning conditioning;
+    char* codes;
+    Token* tokens;
+    float (*along)[kMostDirections];
   };
 
   // As many whole tokens as fit in one tile.
@@ -32,12 +56,24 @@ class QuantizedTokens {
                     : std::make_optional<GroupedLayout>(step.format, depth)),
         // An odd number of lines per row spreads a tile's rows over the cache's sets.
         stride((ceil_div(grouped ? grouped->row_size() : depth, kLine) | 1) * kLine),
-        codes(workspace.take<char>(2 * capacity * stride)),
-        tokens(workspace.take<Token>(capacity)),
+        row_counts(workspace.take<char>(capacity)),
         groups(workspace.take<Group>(capacity)),
         step_(step),
         frame_(frame),
-        values_(workspace.take<float>(2 * depth)) {
+        values_(workspace.take<float>(2 * depth)),
+        arranged_(values_ + depth),
+        versions_(workspace.take<Version>(2 * step.branches.size())) {
+    const Index panel_size = panel_size_of(step);
+    for_each_product(step, [&](const Product& product, Index panels) {
+      const char* const header = frame.address(product.panels) + panels * panel_size;
+      const auto conditioning =
+          step.format.conditioned ? Conditioning(header, depth, panels) : Conditioning();
+      if (!conditioning && shared_) return;
+      if (!conditioning) shared_ = versions_ + version_count_;
+      versions_[version_count_++] = {
+          &product, conditioning, workspace.take<char>(2 * capacity * stride),
+          workspace.take<Token>(capacity), workspace.take<float[kMostDirections]>(capacity)};
+    });
     if (step.norm) normalize_.emplace(*step.norm, step.input.width, frame, workspace);
   }
 
@@ -48,9 +84,9 @@ class QuantizedTokens {
     for (Index t = 0; t < range.size(); ++t) {
       if (t + 2 < range.size()) prefetch_token(range.begin + t + 2, store_normed);
       const float* values = read_token(range.begin + t, store_normed);
-      char* const to = codes + row * stride;
-      tokens[t] = grouped ? round_grouped(values, to) : round_int8(values, to);
-      const Index rows = tokens[t].wide ? 2 : 1;
+      bool wide = false;
+      for (Index v = 0; v < version_count_; ++v) wide |= round(values, versions_[v], t, row).wide;
+      const Index rows = row_counts[t] = wide ? 2 : 1;
       if (t == 0 || groups[group_count - 1].rows + rows > kTileRows)
         groups[group_count++] = {{t, t}, row, 0};
       groups[group_count - 1].tokens.end += 1;
@@ -59,11 +95,17 @@ class QuantizedTokens {
     }
   }
 
+  const Version& version_for(const Product& product) const {
+    for (Index v = 0; v < version_count_; ++v) {
+      if (versions_[v].product == &product) return versions_[v];
+    }
+    return *shared_;
+  }
+
   const Index depth;
   const std::optional<GroupedLayout> grouped;
   const Index stride;
-  char* const codes;
-  Token* const tokens;
+  char* const row_counts;
   Group* const groups;
   Index first_token = 0;
   Index group_count = 0;
@@ -85,32 +127,40 @@ class QuantizedTokens {
     return values_;
   }
 
+  Token round(const float* values, const Version& version, Index token, Index row) const {
+    if (version.conditioning) {
+      version.conditioning.split(values, arranged_, version.along[token]);
+      values = arranged_;
+    }
+    char* const to = version.codes + row * stride;
+    return version.tokens[token] = grouped ? round_grouped(values, to) : round_int8(values, to);
+  }
+
   Token round_int8(const float* values, char* to) const {
-    const Spread spread = rotate(values, values_, depth);
+    const Spread spread = rotate(values, arranged_, depth);
     const float step = step_for(spread.peak, Int8::kLargest);
     const bool wide = !(spread.peak < step_.wide_peak * std::sqrt(spread.mean_square));
-    round_left(values_, depth, step, to);
-    if (wide) round_remainder(values_, depth, step, to + stride);
+    round_left(arranged_, depth, step, to);
+    if (wide) round_remainder(arranged_, depth, step, to + stride);
     return {step, wide};
   }
 
   Token round_grouped(const float* values, char* to) const {
-    float* const arranged = values_ + depth;
     if (step_.format.rotated) {
-      rotate(values, arranged, depth);
-    } else {
-      std::copy_n(values, depth, arranged);
-      if (step_.format.ordered) reorder(values, arranged);
+      rotate(values, arranged_, depth);
+    } else if (values != arranged_) {
+      std::copy_n(values, depth, arranged_);
+      if (step_.format.ordered) reorder(values, arranged_);
     }
     return with_grouped_codes(step_.format.codes, [&](auto code) -> Token {
       using Left = typename decltype(code)::Left;
       if (step_.wide_peak != 0) {
-        round_spans<Left, false>(*grouped, arranged, to);
+        round_spans<Left, false>(*grouped, arranged_, to);
         return {1, false};
       }
       const bool wide = Left::kSize < 4;
       for (int row = 0; row <= wide; ++row)
-        round_spans<Left, true>(*grouped, arranged, to + row * stride);
+        round_spans<Left, true>(*grouped, arranged_, to + row * stride);
       return {1, wide};
     });
   }
@@ -127,6 +177,10 @@ class QuantizedTokens {
   const LinearStep& step_;
   const Frame& frame_;
   float* const values_;
+  float* const arranged_;
+  Version* const versions_;
+  Index version_count_ = 0;
+  const Version* shared_ = nullptr;
   std::optional<Normalizer> normalize_;
 };
 

@@ -51,7 +51,7 @@ void bind_steps(nb::module_& m) {
       .value("uint4", Codes::uint4)
       .value("uint8", Codes::uint8)
       .value("fp8", Codes::fp8);
-  bind_struct<Format, Codes, Index, Index, Type, bool, bool>(m, "Format");
+  bind_struct<Format, Codes, Index, Index, Type, bool, bool, bool>(m, "Format");
   bind_struct<Rows, Index, bool, Type, Index>(m, "Rows");
   bind_struct<Strided, Index, Type, Index>(m, "Strided");
   bind_struct<Columns, Rows, Index, Index>(m, "Columns");
@@ -91,9 +91,9 @@ NB_MODULE(_native, m) {
   nb::class_<Target>(m, "Target")
       .def(
           "unpack",
-          [](const Target& target, std::uintptr_t panels, Index count,
+          [](const Target& target, std::uintptr_t panels, Index count, bool conditioned,
              const std::vector<Index>& rows,
-             const Matrix& to) { target.unpack(panels, count, rows, to); },
+             const Matrix& to) { target.unpack(panels, count, conditioned, rows, to); },
           release_gil)
       .def(
           "pack",

@@ -27,8 +27,11 @@ void run_step(const AttentionStep& step, const Frame& frame) {
 Ahead weights_after(const Step& step, const Program& program, const Frame& frame) {
   for (const Step* next = &step;;) {
     next = next == &program.steps.back() ? &program.steps.front() : next + 1;
-    if (const auto* linear = std::get_if<LinearStep>(next))
-      return LinearShare(*linear, frame).first_weights();
+    if (const auto* linear = std::get_if<LinearStep>(next)) {
+      const LinearShare share(*linear, frame);
+      share.prefetch_headers();
+      return share.first_weights();
+    }
   }
 }
 

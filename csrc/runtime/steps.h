@@ -81,7 +81,7 @@ struct Norm {
 
 enum class Codes { int8, uint4, uint8, fp8 };
 
-// What a weight's bits mean, as in qcompile/formats/format.py. int8 needs only `codes`.
+// What a weight's bits mean, as in qcompile/formats/format.py. int8 has no groups or spans.
 struct Format {
   Codes codes;
   Index group;  // The channels that share a weight's scale.
@@ -89,6 +89,7 @@ struct Format {
   Type scale_type;
   bool rotated;
   bool ordered;
+  bool conditioned;
 };
 
 struct Product {
@@ -190,7 +191,8 @@ struct Matrix {
 struct Target {
   void (*run)(const Program&, const Call&);
   void (*pack)(const Matrix&, std::uintptr_t panels, int threads);
-  void (*unpack)(std::uintptr_t panels, Index count, const std::vector<Index>& rows, const Matrix&);
+  void (*unpack)(std::uintptr_t panels, Index count, bool conditioned,
+                 const std::vector<Index>& rows, const Matrix&);
 };
 
 }  // namespace qcompile

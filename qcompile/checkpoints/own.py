@@ -6,21 +6,28 @@ import torch
 from torch import Tensor
 
 from ..formats import packing
+from ..formats.conditioning import MOST_DIRECTIONS, Conditioning
 from ..formats.format import CODE_DTYPES, Quantized, parse_format
 from ..formats.rotation import padded_size
 from .reader import INT32, Reader
 
-VERSION = 1
+VERSION = 2
 METADATA_KEY = "qcompile"
 SAVED_OPTIONS = ("weight_dtype", "activation_scheme", "attention_dtype", "group_size", "skip")
 """Those that decide a model's results."""
 
 
 def encode(weight: Quantized) -> dict[str, Tensor]:
-    format, _, codes, scales, zeros, order = weight
+    format, inputs, codes, scales, zeros, order, conditioning = weight
     if format.bits == 4:
         codes = packing.join_nibbles(codes, 1)
     parts = {"codes": codes, "scales": scales, "zeros": zeros, "order": order}
+    if format.conditioned:
+        # Empty tensors for none, so that one which went missing is noticed.
+        none = torch.empty(0, inputs, dtype=torch.bfloat16)
+        parts |= (
+            conditioning or Conditioning(none.flatten(), none, torch.empty(len(codes), 0))
+        )._asdict()
     return {name: tensor for name, tensor in parts.items() if tensor is not None}
 
 
@@ -29,8 +36,10 @@ class Own(Reader):
 
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
-        if (version := self.settings.get("version")) != VERSION:
-            self.refuse(f"format version {version} needs a newer qcompile; this reads {VERSION}")
+        if (version := self.settings.get("version")) not in range(1, VERSION + 1):
+            self.refuse(
+                f"format version {version} needs a newer qcompile; this reads up to {VERSION}"
+            )
 
     def features(self, layer: str) -> tuple[int, ...]:
         return tuple(self.settings["layers"][layer]["shape"])
@@ -62,4 +71,16 @@ class Own(Reader):
                 self.tensors.fail(f"{layer}.order", "is not a permutation")
         if format.bits == 4:
             codes = packing.split_nibbles(codes, 1)
-        return Quantized(format, inputs, codes, scales, zeros, order)
+        conditioning = self._conditioning(layer, outputs, inputs) if format.conditioned else None
+        return Quantized(format, inputs, codes, scales, zeros, order, conditioning)
+
+    def _conditioning(self, layer: str, outputs: int, inputs: int) -> Conditioning | None:
+        balance, directions, loadings = (f"{layer}.{part}" for part in Conditioning._fields)
+        count = min([*self.tensors.shape(directions)[:1], MOST_DIRECTIONS])
+        is_none = count == 0 and list(self.tensors.shape(balance)) == [0]
+        conditioning = Conditioning(
+            self.tensors.read(balance, [0 if is_none else inputs], [torch.bfloat16]),
+            self.tensors.read(directions, [count, inputs], [torch.bfloat16]),
+            self.tensors.read(loadings, [outputs, count], [torch.float32]),
+        )
+        return None if is_none else conditioning

@@ -2,12 +2,13 @@
 
 import functools
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from .conditioning import Conditioning
 from .rotation import padded_size
 
 CODE_DTYPES = {
@@ -30,6 +31,8 @@ class Format:
     scale_dtype: torch.dtype
     channels: str
     """`plain`, `rotated`, or `ordered_` and a digest of the order."""
+    conditioned: bool = False
+    """Whether a weight may have a `Conditioning`. Each weight says for itself if it has."""
 
     def __post_init__(self) -> None:
         if self.codes not in CODE_DTYPES or self.scale_dtype not in SCALE_DTYPES:
@@ -39,12 +42,17 @@ class Format:
         multiple = 128 if self.codes == "fp8" else 32
         if self.group_size < 0 or self.group_size % multiple:
             raise ValueError(f"groups must be multiples of {multiple}, got {self.group_size}")
-        if self.codes == "int8" and str(self) != "int8,0,float32,rotated":
+        if self.conditioned and self.ordered:
+            raise ValueError(f"ordered channels cannot be conditioned, got {self}")
+        if self.codes == "int8" and not str(self).startswith("int8,0,float32,rotated"):
             raise ValueError(f"signed int8 is rotated, with float32 scales per channel, got {self}")
 
     def __str__(self) -> str:
         scales = str(self.scale_dtype).removeprefix("torch.")
-        return f"{self.codes},{self.group_size},{scales},{self.channels}"
+        return (
+            f"{self.codes},{self.group_size},{scales},{self.channels}"
+            + ",conditioned" * self.conditioned
+        )
 
     @property
     def weight_dtype(self) -> str:
@@ -78,10 +86,10 @@ class Format:
 @functools.cache
 def parse_format(text: str) -> Format:
     """The inverse of `str`."""
-    parts = re.fullmatch(r"(\w+),(\d+),(float32|bfloat16|float16),(\w+)", text)
+    parts = re.fullmatch(r"(\w+),(\d+),(float32|bfloat16|float16),(\w+)(,conditioned)?", text)
     if parts is None:
         raise ValueError(f"{text!r} is not a format such as 'uint4,32,bfloat16,rotated'")
-    return Format(parts[1], int(parts[2]), getattr(torch, parts[3]), parts[4])
+    return Format(parts[1], int(parts[2]), getattr(torch, parts[3]), parts[4], bool(parts[5]))
 
 
 INT8 = Format("int8", 0, torch.float32, "rotated")
@@ -93,13 +101,13 @@ def choose_format(
 ) -> Format:
     """The format that a float weight is rounded to."""
     if weight_dtype == "fp8":
-        return FP8
+        return replace(FP8, conditioned=True)
     if weight_dtype == "int8" or is_output_layer:
-        return INT8
+        return replace(INT8, conditioned=True)
     # Narrow layers have few channels to average their errors over, and few bytes to save.
     by_shape = 32 if in_features < 768 else 64
     # bfloat16 scales cannot underflow, and the codes are rounded to the scale as it is stored.
-    return Format("uint4", group_size or by_shape, torch.bfloat16, "rotated")
+    return Format("uint4", group_size or by_shape, torch.bfloat16, "rotated", conditioned=True)
 
 
 class Quantized(NamedTuple):
@@ -115,6 +123,8 @@ class Quantized(NamedTuple):
     """uint8, shaped like `scales`."""
     order: Tensor | None = None
     """int32 [in_features]: column `j` of the codes multiplies input channel `order[j]`."""
+    conditioning: Conditioning | None = None
+    """With one, the codes stand for its remainder."""
 
 
 class Layout(NamedTuple):

@@ -7,9 +7,10 @@ layer on its already disturbed input, so a layer also makes up for the layers be
 import torch
 from torch import Tensor
 
+from .conditioning import Conditioning
 from .format import Format, Quantized
 from .rotation import rotate
-from .rounding import in_groups, integer_codes, integer_grid, to_code_basis
+from .rounding import conditioning_for, in_groups, integer_codes, integer_grid, to_code_basis
 
 # The share of the mean variance that is added to each channel's, to trust no sample too far.
 _DAMPING = 0.03
@@ -33,9 +34,11 @@ class Moments:
         self.mixed = exact.T @ disturbed + self.mixed
 
 
-def _rotate_both(moments: Tensor | float) -> Tensor:
+def _in_code_basis(moments: Tensor | float, conditioning: Conditioning | None) -> Tensor:
     assert isinstance(moments, Tensor)
-    return rotate(rotate(moments).T).T.double()
+    for _ in range(2):
+        moments = rotate(moments if conditioning is None else conditioning.split(moments)[0]).T
+    return moments.double()
 
 
 def _best_grid(groups: Tensor, format: Format) -> tuple[Tensor, Tensor]:
@@ -53,7 +56,9 @@ def _best_grid(groups: Tensor, format: Format) -> tuple[Tensor, Tensor]:
 
 def round_compensating(weight: Tensor, moments: Moments, format: Format) -> Quantized:
     """For a rotated format with zero points."""
-    own, mixed = _rotate_both(moments.own), _rotate_both(moments.mixed)
+    if (conditioning := conditioning_for(weight, format)) is not None:
+        weight = conditioning.remainder(weight)
+    own, mixed = (_in_code_basis(x, conditioning) for x in (moments.own, moments.mixed))
     damping = _DAMPING * own.diagonal().mean().clamp_min(1e-30)
     for matrix in (own, mixed):
         matrix.diagonal().add_(damping)
@@ -83,4 +88,5 @@ def round_compensating(weight: Tensor, moments: Moments, format: Format) -> Quan
         codes[order.argsort()].T.to(torch.uint8).contiguous(),
         scales.to(format.scale_dtype),
         zeros.to(torch.uint8),
+        conditioning=conditioning,
     )

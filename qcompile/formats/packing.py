@@ -6,34 +6,43 @@ Each 16 output channels make a panel of these parts, filled up to a multiple of 
                             bits, 8 of them, the first four in the low halves.
     scales  [groups, 16]
     zeros   [groups, 16]    At 4 bits, an even group shares its byte with the next, below it.
-    offsets [16]            For INT8 instead of zeros: -128 times each channel's sum, as int32.
+    offsets [16]            For int8 instead of zeros: -128 times each channel's sum, as int32.
 
-FP8 has the codes 0, 2, 1, 3 in a word, so that its even and its odd bytes are each a pair. An
-order of channels follows the last panel. The tensor has 16 rows to a panel, so that whole panels
-can be sliced as a float weight's rows are.
+FP8 has the codes 0, 2, 1, 3 in a word, so that its even and its odd bytes are each a pair. The
+tensor has 16 rows to a panel. An order of channels follows the last panel, or in a conditioned
+format these parts, with inputs padded as the codes are and outputs to whole panels:
+
+    header     64 bytes           An int32: 0 if nothing follows, else 1 plus the directions' count.
+    balance    bfloat16 [inputs]
+    direction  bfloat16 [inputs]  Each direction is followed by its loadings.
+    loadings   float32 [outputs]
+
+A weight that a model holds has room for the most directions, so its shape follows from its layout.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .format import CODE_DTYPES, INT8, Format, Layout, Quantized
+from .conditioning import MOST_DIRECTIONS, Conditioning, row_blocks
+from .format import CODE_DTYPES, Format, Layout, Quantized
 from .rotation import padded_size
-from .rounding import quantize
+from .rounding import conditioning_for, round_rows
 
 PANEL = 16
 DTYPE = torch.int8
 """Models that cast an input to their weight's dtype know to make an exception of this one."""
 
 _FP8_WORD = [0, 2, 1, 3]
+_HEADER = 64
 
 
 def _part_sizes(format: Format, in_features: int) -> list[int]:
     """The bytes to an output channel of the codes, the scales, and the zeros or offsets."""
     groups = format.group_count(in_features)
-    zeros = -(-groups * format.bits // 8) if format.has_zeros else 4 * (format == INT8)
+    zeros = -(-groups * format.bits // 8) if format.has_zeros else 4 * (format.codes == "int8")
     codes = padded_size(in_features) * format.bits // 8
     return [codes, groups * format.scale_dtype.itemsize, zeros]
 
@@ -42,10 +51,22 @@ def _panel_rows(layout: Layout) -> int:
     return -(-layout.out_features // PANEL) * PANEL
 
 
-def packed_shape(layout: Layout) -> tuple[int, int]:
+def part_count(conditioning: Conditioning | None) -> int:
+    """What the header says."""
+    return 0 if conditioning is None else 1 + len(conditioning.directions)
+
+
+def _conditioning_sizes(layout: Layout, parts: int) -> list[int]:
+    inputs = 2 * padded_size(layout.in_features)
+    return [_HEADER, *[inputs] * (parts > 0), *[inputs, 4 * _panel_rows(layout)] * (parts - 1)]
+
+
+def packed_shape(layout: Layout, parts: int = 1 + MOST_DIRECTIONS) -> tuple[int, int]:
+    """With room for a conditioning of so many parts, if the format has any."""
     width = -(-sum(_part_sizes(layout.format, layout.in_features)) // 4) * 4
-    order_rows = -(-4 * layout.in_features // width) if layout.format.ordered else 0
-    return _panel_rows(layout) + order_rows, width
+    tail = 4 * layout.in_features if layout.format.ordered else 0
+    tail += sum(_conditioning_sizes(layout, parts)) if layout.format.conditioned else 0
+    return _panel_rows(layout) + -(-tail // width), width
 
 
 def check_packed(packed: Tensor, layout: Layout) -> None:
@@ -87,8 +108,44 @@ def _parts(packed: Tensor, layout: Layout) -> tuple[Tensor, ...]:
     return tuple(panels[:, : sum(sizes)].split(sizes, 1))
 
 
+def _tail(packed: Tensor, layout: Layout) -> Tensor:
+    return packed[_panel_rows(layout) :].flatten()
+
+
+def _conditioning_parts(packed: Tensor, layout: Layout, count: int) -> list[Tensor]:
+    """Views of the balance, then of each direction and its loadings."""
+    sizes = _conditioning_sizes(layout, count)
+    balance, *rest = _tail(packed, layout)[: sum(sizes)].split(sizes)[1:]
+    kinds = (torch.bfloat16, layout.in_features), (torch.float32, layout.out_features)
+    typed = zip([balance, *rest], [kinds[0], *kinds * (count - 1)], strict=True)
+    return [part.view(dtype)[:length] for part, (dtype, length) in typed]
+
+
+def _write_conditioning(packed: Tensor, layout: Layout, conditioning: Conditioning | None) -> None:
+    tail = _tail(packed, layout).zero_()
+    if conditioning is not None:
+        balance, directions, loadings = conditioning
+        tail[:4].view(torch.int32).fill_(count := part_count(conditioning))
+        pairs = zip(directions, loadings.T, strict=True)
+        sources = [balance, *(source for pair in pairs for source in pair)]
+        for part, source in zip(_conditioning_parts(packed, layout, count), sources, strict=True):
+            part.copy_(source)
+
+
+def _read_conditioning(packed: Tensor, layout: Layout, rows: Tensor | slice) -> Conditioning | None:
+    count = int(_tail(packed, layout)[:4].view(torch.int32)) if layout.format.conditioned else 0
+    if count == 0:
+        return None
+    if not 0 < count <= 1 + MOST_DIRECTIONS:
+        raise ValueError(f"a packed weight is damaged: its header counts {count} parts")
+    balance, *rest = _conditioning_parts(packed, layout, count)
+    loadings = torch.stack([balance.new_zeros(layout.out_features).float(), *rest[1::2]], 1)
+    vectors = torch.stack([balance, *rest[::2]])
+    return Conditioning(vectors[0], vectors[1:], loadings[rows, 1:].contiguous())
+
+
 def pack(weight: Quantized) -> Tensor:
-    format, in_features, codes, scales, zeros, order = weight
+    format, in_features, codes, scales, zeros, order, conditioning = weight
     layout = Layout(format, len(codes), in_features)
     packed = codes.new_zeros(packed_shape(layout), dtype=DTYPE)
     words = codes.view(torch.uint8)
@@ -97,13 +154,15 @@ def pack(weight: Quantized) -> Tensor:
         words, zeros = join_nibbles(words, 4), join_nibbles(zeros, 1)
     elif format.codes == "fp8":
         words = words.unflatten(1, (-1, 4))[..., _FP8_WORD].flatten(1)
-    last = -128 * codes.sum(1, keepdim=True, dtype=torch.int32) if format == INT8 else zeros
+    last = -128 * codes.sum(1, True, dtype=torch.int32) if format.codes == "int8" else zeros
     sources = words.contiguous().view(torch.int32), scales, last
     for part, source in zip(_parts(packed, layout), sources, strict=True):
         if source is not None:
             part.copy_(_interleave(source))
     if order is not None:
-        packed[_panel_rows(layout) :].flatten().view(torch.int32)[:in_features] = order
+        _tail(packed, layout).view(torch.int32)[:in_features] = order
+    if format.conditioned:
+        _write_conditioning(packed, layout, conditioning)
     return packed
 
 
@@ -122,24 +181,38 @@ def unpack(packed: Tensor, layout: Layout, rows: Tensor | None = None) -> Quanti
         codes = codes.unflatten(1, (-1, 4))[..., _FP8_WORD].flatten(1)
     order = None
     if format.ordered:
-        order = packed[_panel_rows(layout) :].flatten().view(torch.int32)[:in_features]
+        order = _tail(packed, layout).view(torch.int32)[:in_features]
     codes, scales = (
         codes.view(CODE_DTYPES[format.codes]),
         _items(scales, format.scale_dtype, chosen),
     )
-    return Quantized(format, in_features, codes, scales, zeros, order)
+    conditioning = _read_conditioning(packed, layout, chosen)
+    return Quantized(format, in_features, codes, scales, zeros, order, conditioning)
 
 
-def row_blocks(out_features: int, in_features: int) -> Iterator[slice]:
-    """Runs of whole panels whose float32 values stay in the cache."""
-    rows = max(2**18 // in_features // PANEL, 1) * PANEL
-    return (slice(first, first + rows) for first in range(0, out_features, rows))
+def pack_panels(rows: Tensor, format: Format, panels: Tensor) -> None:
+    """Rounds some rows as they are, a few at a time."""
+    for block in row_blocks(*rows.shape):
+        whole = panels[block.start : block.stop + -block.stop % PANEL]
+        whole.copy_(pack(round_rows(rows[block], format))[: len(whole)])
 
 
-def quantize_and_pack(weight: Tensor, format: Format, packed: Tensor | None = None) -> Tensor:
-    """`pack(quantize(weight, format))`, without a float32 copy of the whole weight."""
-    if packed is None:
-        packed = weight.new_empty(packed_shape(Layout(format, *weight.shape)), dtype=DTYPE)
-    for rows in row_blocks(*weight.shape):
-        packed[rows] = pack(quantize(weight[rows], format))
+def fill(
+    packed: Tensor, weight: Tensor, format: Format, conditioning: Conditioning | None,
+    pack_panels: Callable[[Tensor, Format, Tensor], None] = pack_panels,
+) -> None:  # fmt: skip
+    """Rounds a weight into `packed`, without a float32 copy of the whole."""
+    if conditioning is None:
+        pack_panels(weight, format, packed)
+    else:
+        for rows in row_blocks(*weight.shape):
+            pack_panels(conditioning.remainder(weight, rows), format, packed[rows.start :])
+    if format.conditioned:
+        _write_conditioning(packed, Layout(format, *weight.shape), conditioning)
+
+
+def quantize_and_pack(weight: Tensor, format: Format) -> Tensor:
+    """`pack(quantize(weight, format))`."""
+    packed = weight.new_empty(packed_shape(Layout(format, *weight.shape)), dtype=DTYPE)
+    fill(packed, weight, format, conditioning_for(weight, format))
     return packed

@@ -7,13 +7,14 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from . import int8
-from .format import INT8, Format, Quantized
+from .conditioning import Conditioning
+from .format import Format, Quantized
 from .rotation import pad, rotate
 from .rounding import code_values, fp8_codes, in_groups
 
 
 def activation_span(format: Format) -> int:
-    """How many channels of an input share a scale, for any format but INT8."""
+    """How many channels of an input share a scale, for any format but int8."""
     if format.codes == "fp8":
         return 128
     # Only a rotation keeps an outlier from taking the precision of a long span.
@@ -29,7 +30,7 @@ def arranged(x: Tensor, format: Format, order: Tensor | None) -> Tensor:
 def rounded_input(x: Tensor, weight: Quantized, activation_scheme: str) -> Tensor:
     """The float32 values that multiply the columns of the codes."""
     format = weight.format
-    if format == INT8:
+    if format.codes == "int8":
         codes, remainders, steps = int8.quantize_tokens(x, int8.WIDE_PEAK[activation_scheme])
         return (codes + remainders / int8.REMAINDER_STEPS) * steps
     x = arranged(x, format, weight.order)
@@ -44,9 +45,23 @@ def rounded_input(x: Tensor, weight: Quantized, activation_scheme: str) -> Tenso
     return (codes.float() * steps).flatten(-2)[..., : x.shape[-1]]
 
 
+def conditioned_product(
+    x: Tensor, conditioning: Conditioning | None, multiply: Callable[[Tensor], Tensor]
+) -> Tensor:
+    """`multiply` is the product with the codes alone."""
+    if conditioning is None:
+        return multiply(x)
+    rest, along = conditioning.split(x)
+    return conditioning.complete(multiply(rest), along)
+
+
 def linear(x: Tensor, weight: Quantized, bias: Tensor | None, activation_scheme: str) -> Tensor:
     """In float32."""
-    y = F.linear(rounded_input(x, weight, activation_scheme), code_values(weight))
+    y = conditioned_product(
+        x,
+        weight.conditioning,
+        lambda rest: F.linear(rounded_input(rest, weight, activation_scheme), code_values(weight)),
+    )
     return y if bias is None else y + bias
 
 

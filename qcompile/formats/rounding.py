@@ -5,7 +5,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from . import int8
-from .format import INT8, Format, Quantized
+from .conditioning import Conditioning, choose_conditioning
+from .format import Format, Quantized
 from .rotation import block_size, pad, rotate, rotate_back
 
 FP8_LARGEST = 448.0
@@ -48,10 +49,21 @@ def fp8_codes(values: Tensor) -> tuple[Tensor, Tensor]:
     return exact.to(torch.float8_e4m3fn), scales
 
 
+def conditioning_for(weight: Tensor, format: Format) -> Conditioning | None:
+    return choose_conditioning(weight, format.codes == "int8") if format.conditioned else None
+
+
 def quantize(weight: Tensor, format: Format) -> Quantized:
     """Rounds a float weight of [out_features, in_features] to nearest."""
+    conditioning = conditioning_for(weight, format)
+    remainder = weight if conditioning is None else conditioning.remainder(weight)
+    return round_rows(remainder, format)._replace(conditioning=conditioning)
+
+
+def round_rows(weight: Tensor, format: Format) -> Quantized:
+    """Each row on its own, with no conditioning."""
     in_features = weight.shape[1]
-    if format == INT8:
+    if format.codes == "int8":
         codes, scales = int8.quantize(weight)
         return Quantized(format, in_features, codes, scales[:, None])
     values = to_code_basis(weight, format)
@@ -79,4 +91,6 @@ def dequantize(weight: Quantized) -> Tensor:
     """The float32 matrix of [out_features, in_features]."""
     values = code_values(weight)
     values = (rotate_back(values) if weight.format.rotated else values)[:, : weight.in_features]
+    if weight.conditioning is not None:
+        return weight.conditioning.restore(values)
     return values if weight.order is None else values[:, weight.order.argsort()]

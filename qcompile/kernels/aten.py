@@ -10,24 +10,25 @@ from ..formats import int8, packing, product
 from ..formats.format import Quantized
 from ..passes.graph.sites import LinearSite
 from .interface import Device, Kernel, Refusal, refuse_dtype
-from .quantized import SCHEMES, PackedKernel, QuantizedKernel
+from .quantized import SCHEMES, LibraryKernel, PackedKernel
 
 
-class AtenInt8(QuantizedKernel):
-    def lay_out(self, weight: Quantized) -> tuple[Tensor, Tensor]:
+class AtenInt8(LibraryKernel):
+    code_parts = 2
+
+    def lay_out_codes(self, weight: Quantized) -> tuple[Any, Tensor]:
         return weight.codes, weight.scales.squeeze(1)
 
-    def multiply(self, codes: Tensor, constant: tuple[Tensor, Tensor]) -> Tensor:
-        return torch._int_mm(codes, constant[0].T) * constant[1]
+    def multiply(self, codes: Tensor, weight: Any, scales: Tensor) -> Tensor:
+        return torch._int_mm(codes, weight.T) * scales
 
-    def __call__(self, x: Tensor, constant: Any, bias: Tensor | None) -> Tensor:
-        tokens = int8.quantize_tokens(x.reshape(-1, x.shape[-1]), self.wide_peak)
-        y = self.multiply(tokens.codes, constant)
+    def multiply_codes(self, rows: Tensor, *parts: Any) -> Tensor:
+        tokens = int8.quantize_tokens(rows, self.wide_peak)
+        y = self.multiply(tokens.codes, *parts)
         wide = tokens.remainders.any(-1).nonzero().squeeze(-1)
         if len(wide):
-            y[wide] += self.multiply(tokens.remainders[wide], constant) / int8.REMAINDER_STEPS
-        y *= tokens.steps
-        return (y if bias is None else y + bias).view(*x.shape[:-1], y.shape[-1])
+            y[wide] += self.multiply(tokens.remainders[wide], *parts) / int8.REMAINDER_STEPS
+        return y.mul_(tokens.steps)
 
 
 class AtenInt8Xpu(AtenInt8):

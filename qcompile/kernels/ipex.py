@@ -13,7 +13,7 @@ from ..formats.format import Quantized
 from ..passes.graph.sites import AttentionSite, Heads, LinearSite, Pages, Scores
 from .interface import Device, Kernel, Refusal, refuse_dtype
 from .libraries import load_operator, refuse_extension
-from .quantized import WeightOnlyKernel
+from .quantized import LibraryKernel, WeightOnlyKernel
 
 _LIBRARY = "intel_extension_for_pytorch"
 
@@ -26,7 +26,9 @@ class _Prepacked:
     nbytes: int
 
 
-class IpexLinear(WeightOnlyKernel):
+class IpexLinear(WeightOnlyKernel, LibraryKernel):
+    code_parts = 1
+
     def is_supported(self, device: Device) -> Refusal | None:
         return refuse_extension(device, _LIBRARY, "ipex")
 
@@ -34,10 +36,10 @@ class IpexLinear(WeightOnlyKernel):
         is_cpu = self.device_type == "cpu"
         load_operator(_LIBRARY, "torch_ipex.ipex_woq_linear" if is_cpu else "torch_ipex.mm_int4")
 
-    def __call__(self, x: Tensor, constant: _Prepacked, bias: Tensor | None) -> Tensor:
-        rows = product.arranged(x.reshape(-1, x.shape[-1]), self.layout.format, constant.order)
-        y = self.multiply(rows, constant.context)[:, : self.layout.out_features]
-        return (y if bias is None else y + bias).reshape(*x.shape[:-1], y.shape[-1])
+    def multiply_codes(self, rows: Tensor, *parts: Any) -> Tensor:
+        (constant,) = parts
+        rows = product.arranged(rows, self.layout.format, constant.order)
+        return self.multiply(rows, constant.context)[:, : self.layout.out_features]
 
     def multiply(self, rows: Tensor, context: Any) -> Tensor:
         raise NotImplementedError
@@ -53,14 +55,14 @@ class IpexInt4(IpexLinear):
             return Refusal(f"needs float16 activations, got {site.input_dtype}")
         return super().can_implement(site)
 
-    def lay_out(self, weight: Quantized) -> _Prepacked:
+    def lay_out_codes(self, weight: Quantized) -> tuple[_Prepacked]:
         from intel_extension_for_pytorch import quantization
         from intel_extension_for_pytorch.llm.quantization import (
             IPEXWeightOnlyQuantizedLinear,
             QuantMethod,
         )
 
-        format, in_features, codes, scales, zeros, order = weight
+        format, in_features, codes, scales, zeros, order, _ = weight
         assert zeros is not None
         # Its kernels take whole blocks of output channels.
         codes, scales, zeros = (F.pad(x, (0, 0, 0, -len(x) % 64)) for x in (codes, scales, zeros))
@@ -74,7 +76,7 @@ class IpexInt4(IpexLinear):
             *parts, codes.shape[1], len(codes), recipe.global_qconfig,
             group_size=width, quant_method=QuantMethod.AWQ_GEMM,
         )  # fmt: skip
-        return _Prepacked(layer, order, sum(part.nbytes for part in parts))
+        return (_Prepacked(layer, order, sum(part.nbytes for part in parts)),)
 
     def multiply(self, rows: Tensor, context: Any) -> Tensor:
         # It multiplies in float16 or bfloat16, and the rotation's sums could overflow the first.
@@ -91,10 +93,10 @@ def _awq_words(fields: Tensor) -> Tensor:
 
 
 class IpexInt8(IpexLinear):
-    def lay_out(self, weight: Quantized) -> _Prepacked:
+    def lay_out_codes(self, weight: Quantized) -> tuple[_Prepacked]:
         from intel_extension_for_pytorch.quantization import WoqWeightDtype
 
-        format, in_features, codes, scales, zeros, order = weight
+        format, in_features, codes, scales, zeros, order, _ = weight
         if zeros is not None:
             codes, zeros = (codes ^ 128).view(torch.int8), zeros.float() - 128
         width, scales = format.group_width(in_features), scales.float()
@@ -104,7 +106,7 @@ class IpexInt8(IpexLinear):
             codes, WoqWeightDtype.INT8, codes.shape, scales, zeros, None, None, None, width, 0, 0,
             False,
         )  # fmt: skip
-        return _Prepacked(context, order, codes.nbytes + scales.nbytes)
+        return (_Prepacked(context, order, codes.nbytes + scales.nbytes),)
 
     def multiply(self, rows: Tensor, context: Any) -> Tensor:
         y: Tensor = torch.ops.torch_ipex.ipex_woq_linear(rows, context.get_data_handle())

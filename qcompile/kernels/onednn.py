@@ -16,7 +16,6 @@ class _Prepacked:
     """oneDNN's tensors have no storage, so the constant store must not look inside."""
 
     codes: Tensor
-    scales: Tensor
     zeros: Tensor
     nbytes: int
 
@@ -28,16 +27,16 @@ class OnednnInt8(AtenInt8):
             return Refusal("needs a CPU with AMX or VNNI")
         return None
 
-    def lay_out(self, weight: Quantized) -> _Prepacked:  # type: ignore[override]
-        codes, scales = super().lay_out(weight)
+    def lay_out_codes(self, weight: Quantized) -> tuple[_Prepacked, Tensor]:
+        codes, scales = super().lay_out_codes(weight)
         prepacked = torch.ops.onednn.qlinear_prepack(codes, None)
         zeros = torch.zeros(len(codes), dtype=torch.long)
-        return _Prepacked(prepacked, scales, zeros, codes.nbytes + scales.nbytes)
+        return _Prepacked(prepacked, zeros, codes.nbytes), scales
 
-    def multiply(self, codes: Tensor, constant: _Prepacked) -> Tensor:  # type: ignore[override]
+    def multiply(self, codes: Tensor, weight: _Prepacked, scales: Tensor) -> Tensor:
         unsigned = codes.view(torch.uint8) ^ 128
         y: Tensor = torch.ops.onednn.qlinear_pointwise(
-            unsigned, 1.0, 128, constant.codes, constant.scales, constant.zeros, None,
+            unsigned, 1.0, 128, weight.codes, scales, weight.zeros, None,
             1.0, 0, torch.float32, "none", [], "",
         )  # fmt: skip
         return y

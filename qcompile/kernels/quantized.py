@@ -6,7 +6,9 @@ from typing import Any
 from torch import Tensor
 
 from ..formats import int8, packing
+from ..formats.conditioning import Conditioning
 from ..formats.format import Layout, Quantized, parse_format
+from ..formats.product import conditioned_product
 from ..formats.rounding import quantize
 from ..passes.graph.sites import LinearSite
 from .interface import Kernel, Refusal, digest, refuse_to_quantize
@@ -83,6 +85,32 @@ class QuantizedKernel(Kernel):
         # Packed bytes alone do not say the shape.
         shape = self.layout[1:] if self.stored else None
         return digest([super().config_hash, self._identity, shape])
+
+
+class LibraryKernel(QuantizedKernel):
+    """Its product knows only codes, so torch applies a weight's conditioning around it."""
+
+    code_parts: int
+    """How many members the tuple of `lay_out_codes` has."""
+
+    def lay_out_codes(self, weight: Quantized) -> tuple[Any, ...]:
+        raise NotImplementedError
+
+    def multiply_codes(self, rows: Tensor, *parts: Any) -> Tensor:
+        """Takes a matrix of one row per token."""
+        raise NotImplementedError
+
+    def lay_out(self, weight: Quantized) -> tuple[Any, ...]:
+        return *self.lay_out_codes(weight), *(weight.conditioning or ())
+
+    def __call__(self, x: Tensor, constant: tuple[Any, ...], bias: Tensor | None) -> Tensor:
+        parts, rest = constant[: self.code_parts], constant[self.code_parts :]
+        y = conditioned_product(
+            x.reshape(-1, x.shape[-1]),
+            Conditioning(*rest) if rest else None,
+            lambda rows: self.multiply_codes(rows, *parts),
+        )
+        return (y if bias is None else y + bias).reshape(*x.shape[:-1], y.shape[-1])
 
 
 class WeightOnlyKernel(QuantizedKernel):

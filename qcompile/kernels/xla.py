@@ -13,7 +13,7 @@ from ..formats.format import Quantized
 from ..passes.graph.sites import AttentionSite, Heads, Pages, Scores
 from .interface import Device, Kernel, Refusal, refuse_dtype, refuse_float_cache
 from .libraries import load_operator, refuse_extension, refuse_library
-from .quantized import SCHEMES, QuantizedKernel
+from .quantized import SCHEMES, LibraryKernel
 
 _PALLAS = "torch_xla.experimental.custom_kernel"
 _LANES = 128
@@ -28,8 +28,9 @@ def _refuse(device: Device, needs_tpu: bool) -> Refusal | None:
     return refuse_library(device, "jax", "0.6", "tpu")
 
 
-class XlaInt8(QuantizedKernel):
+class XlaInt8(LibraryKernel):
     device_type = "xla"
+    code_parts = 3
 
     def __init__(self, activation_scheme: str, on_tpu: bool) -> None:
         super().__init__("xla_{}" + "_tpu" * on_tpu, "int8", activation_scheme)
@@ -51,21 +52,20 @@ class XlaInt8(QuantizedKernel):
         """On the host, as XLA would compile a program for each shape of weight."""
         return tuple(part.to(weight.device) for part in super().prepare(weight.cpu()))
 
-    def lay_out(self, weight: Quantized) -> tuple[Tensor, ...]:
+    def lay_out_codes(self, weight: Quantized) -> tuple[Tensor, ...]:
         """With the rotation as a matrix, since a TPU multiplies far faster than it shuffles."""
         block = rotation.block_size(weight.codes.shape[1])
         matrix = rotation.rotate(torch.eye(block, device=weight.codes.device))
         return weight.codes, weight.scales.squeeze(1), matrix
 
-    def __call__(self, x: Tensor, constant: tuple[Tensor, ...], bias: Tensor | None) -> Tensor:
-        codes, scales, matrix = constant
-        blocks = rotation.pad(x.float()).reshape(-1, len(matrix))
+    def multiply_codes(self, rows: Tensor, *parts: Any) -> Tensor:
+        codes, scales, matrix = parts
+        blocks = rotation.pad(rows.float()).reshape(-1, len(matrix))
         rows = (blocks @ matrix).reshape(-1, codes.shape[1])
         rounds = self.activation_scheme == "dynamic"
         y: Tensor = self._operator()(rows, codes, scales, quantize_activation=rounds)
         # XLA's maximum drops NaN, which would leave a broken row finite.
-        y = torch.where(rows.isfinite().all(1, keepdim=True), y, torch.nan) if rounds else y
-        return (y if bias is None else y + bias).reshape(*x.shape[:-1], len(codes))
+        return torch.where(rows.isfinite().all(1, keepdim=True), y, torch.nan) if rounds else y
 
 
 class XlaPagedAttention(Kernel):

@@ -8,7 +8,7 @@ from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import mangle_type
 
 from qcompile.formats import rounding
-from qcompile.formats.format import FP8, INT8, parse_format
+from qcompile.formats.format import choose_format, parse_format
 from qcompile.kernels.triton import KERNELS, launching
 from qcompile.passes.graph.sites import Heads, LinearSite, Pages, Scores
 
@@ -16,8 +16,7 @@ LEVEL = int(sys.argv[1])
 SHARED_BYTES = {70: 96 << 10, 80: 99 << 10, 89: 99 << 10, 90: 227 << 10}
 """The least of each generation: sm86 has sm89's."""
 FORMATS = [
-    INT8,
-    FP8,
+    *(choose_format(weight_dtype, None, 4352) for weight_dtype in ("int8", "fp8")),
     *map(
         parse_format,
         ["fp8,128,float32,plain", "uint4,64,bfloat16,rotated", "uint8,128,float16,plain"],

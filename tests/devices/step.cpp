@@ -1,6 +1,7 @@
 // Runs one step on one instruction set, for emulators that have no Python.
 //
-//   step ISA linear TOKENS INPUTS OUTPUTS CODES GROUP SPAN SCALE_TYPE ROTATED WIDE_PEAK  X PACKED
+//   step ISA linear TOKENS INPUTS OUTPUTS CODES GROUP SPAN SCALE_TYPE ROTATED WIDE_PEAK
+//                   CONDITIONED  X PACKED
 //   step ISA attention HEADS QUERIES KEYS SIZE QUANTIZED  Q K V
 //   step ISA paged HEADS QUERIES KEYS SIZE PAGE_TYPE  Q K V
 //
@@ -30,8 +31,8 @@ int main(int count, char** words) {
   if (linear) {
     call.length = number(0);
     output.width = number(2);
-    const Format format{Codes(number(3)), number(4),      number(5),
-                        Type(number(6)),  number(7) != 0, false};
+    const Format format{Codes(number(3)), number(4), number(5),     Type(number(6)),
+                        number(7) != 0,   false,     number(9) != 0};
     const Branch branch{{2, {}}, Activation::none, {}, {}, output};
     const Rows input{1, false, Type::float32, number(1)};
     program.steps.push_back(LinearStep{input, {}, {}, {branch}, format, float(number(8))});

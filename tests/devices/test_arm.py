@@ -37,7 +37,12 @@ def test_linear_matches_the_reference(isa, scheme, format, tmp_path):
         words = [isa, "linear", tokens, inputs, outputs, list(CODE_DTYPES).index(format.codes)]
         words += [format.group_width(inputs), product.activation_span(format)]
         words += [SCALE_DTYPES.index(format.scale_dtype), int(format.rotated)]
-        result = run_step(tmp_path, [*words, int(int8.WIDE_PEAK[scheme])], x, packing.pack(weight))
+        result = run_step(
+            tmp_path,
+            [*words, int(int8.WIDE_PEAK[scheme]), int(format.conditioned)],
+            x,
+            packing.pack(weight),
+        )
         expected = product.linear(x, weight, None, scheme)
         assert error(result, expected.flatten()) < tolerance(format, scheme)
 

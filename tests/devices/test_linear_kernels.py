@@ -6,6 +6,7 @@ import pytest
 import torch
 from providers import KERNELS, multiply
 from support import error
+from test_conditioning import HARD, ORDINARY_ERROR, error_by_channel, format_for
 from test_kernels import FORMATS
 
 from qcompile.formats import int8, product, rounding
@@ -18,6 +19,7 @@ CASES = [
     and not name.endswith(("_xpu", "_sm70"))
     and getattr(kernel, "codes", None) == format.codes
 ]
+OWN_FORMAT_KERNELS = list({case.values[0]: 0 for case in CASES if case.values[0].codes != "uint8"})
 
 
 @pytest.fixture(autouse=True)
@@ -39,6 +41,15 @@ def test_it_matches_the_reference(kernel, format, tokens, outputs, inputs, monke
     # A float input keeps the 11 bits of float16, or in IPEX's 4-bit product the 8 of bfloat16.
     bits = 8 if kernel.name == "ipex_w4a16" else 11
     assert error(multiply(kernel, x, weight, bias), expected) < 2**-bits
+
+
+@pytest.mark.parametrize("kernel", OWN_FORMAT_KERNELS, ids=lambda kernel: kernel.name)
+def test_a_hard_weight_is_as_accurate_as_any_other(kernel):
+    weight_dtype = kernel.policy["weight_dtype"]
+    for case in ("a tiny column", "three directions"):
+        matrix, x = HARD[case]()
+        result = multiply(kernel, x, rounding.quantize(matrix, format_for(weight_dtype)), None)
+        assert error_by_channel(result, x @ matrix.T) < ORDINARY_ERROR[weight_dtype]
 
 
 @pytest.mark.parametrize(("kernel", "format"), CASES)

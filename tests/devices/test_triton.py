@@ -9,7 +9,7 @@ from transformers import LlamaForCausalLM
 import qcompile
 from qcompile.compiler import handing_over
 from qcompile.formats import pages, rounding
-from qcompile.formats.format import INT8
+from qcompile.formats.format import choose_format
 from qcompile.kernels import registry
 from qcompile.kernels.triton import TritonKernel
 from qcompile.passes.graph import nodes
@@ -48,7 +48,10 @@ def test_paged_attention_matches_float_attention_on_the_stored_values(dtype, tok
 def test_torchs_int8_product_gives_the_same_bits_and_is_taken_if_faster(monkeypatch):
     from qcompile.kernels.triton import launching
 
-    weight, results = rounding.quantize(torch.randn(1064, 96), INT8), []
+    weight, results = (
+        rounding.quantize(torch.randn(1064, 96) + 3, choose_format("int8", None, 96)),
+        [],
+    )
     x, bias = torch.randn(20, 96), torch.randn(1064)
     for way in (0, 1):
         monkeypatch.setattr(launching, "faster", lambda _, *ways, way=way: ways[way])

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from ...formats import packing, product, rounding
-from ...formats.format import INT8, Layout, parse_format
+from ...formats.format import Layout, parse_format
 from ...kernels.cpu.linear import NativeLinear
 from ...kernels.interface import Kernel
 from ...kernels.quantized import SCHEMES
@@ -82,7 +82,7 @@ def _dequantize(weight: Tensor, rows: Tensor | None, *settings: Any) -> Tensor:
     layout, weight = _check_rows(weight, rows, *settings), weight.contiguous()
     if rows is None:
         return rounding.dequantize(packing.unpack(weight, layout)).contiguous()
-    if layout.format == INT8:
+    if layout.format.codes == "int8":
         kernel = linear_kernel(layout, "dynamic", weight.device)
         if isinstance(kernel, NativeLinear):
             return kernel.read_rows(weight, rows)

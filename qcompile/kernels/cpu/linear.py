@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 
 from ...formats import packing
-from ...formats.format import INT8, Layout
+from ...formats.format import Format, Layout
+from ...formats.rounding import conditioning_for
 from ...passes.graph.sites import Branch, Product
 from ...torch_internals.tensors import address
 from ..quantized import PackedKernel
@@ -16,8 +17,11 @@ from . import memory, single
 from .native import NativeKernel, element_type, module
 
 
-def allocate_packed(layout: Layout, *leading: int) -> Tensor:
-    shape = *leading, *packing.packed_shape(layout)
+def allocate_packed(layout: Layout) -> Tensor:
+    return _allocate(*packing.packed_shape(layout))
+
+
+def _allocate(*shape: int) -> Tensor:
     return memory.allocate(math.prod(shape)).view(packing.DTYPE).view(shape)
 
 
@@ -27,26 +31,27 @@ class NativeLinear(PackedKernel, NativeKernel):
         self.isa = isa
 
     def round_to_nearest(self, weight: Tensor) -> Tensor:
-        packed = allocate_packed(self.layout, *weight.shape[:-2])
-        for pair in zip(weight, packed, strict=True) if weight.dim() == 3 else [(weight, packed)]:
-            self._pack(*pair)
-        return packed
+        format, matrices = self.layout.format, weight if weight.dim() == 3 else weight[None]
+        chosen = [conditioning_for(matrix, format) for matrix in matrices]
+        # Nothing but this kernel reads a constant, so it needs no room that it does not use.
+        room = () if self.stored else (max(map(packing.part_count, chosen)),)
+        packed = _allocate(len(matrices), *packing.packed_shape(self.layout, *room))
+        pack_panels = self._pack_int8 if format.codes == "int8" else packing.pack_panels
+        for to, matrix, conditioning in zip(packed, matrices, chosen, strict=True):
+            packing.fill(to, matrix, format, conditioning, pack_panels)
+        return packed if weight.dim() == 3 else packed[0]
 
-    def _pack(self, weight: Tensor, packed: Tensor) -> None:
-        if self.layout.format != INT8:
-            packing.quantize_and_pack(weight, self.layout.format, packed)
-            return
+    def _pack_int8(self, weight: Tensor, _: Format, packed: Tensor) -> None:
         if 1 not in weight.stride():
             weight = weight.contiguous()
         self.target.pack(_matrix(weight), address(packed), torch.get_num_threads())
 
     def read_rows(self, packed: Tensor, rows: Tensor) -> Tensor:
-        """Some output channels of an INT8 weight, in float32."""
-        numbers, (_, out_features, in_features) = rows.flatten().tolist(), self.layout
+        """Some output channels of an int8 weight, in float32."""
+        numbers, (format, out_features, in_features) = rows.flatten().tolist(), self.layout
         result = torch.empty(*rows.shape, in_features, dtype=torch.float32, device="cpu")
-        self.target.unpack(
-            address(packed), out_features, numbers, _matrix(result.view(-1, in_features))
-        )
+        matrix = _matrix(result.view(-1, in_features))
+        self.target.unpack(address(packed), out_features, format.conditioned, numbers, matrix)
         return result
 
     def __call__(self, x: Tensor, constant: Tensor, bias: Tensor | None) -> Tensor:

@@ -83,7 +83,7 @@ class StepWriter:
         described = self.native.Format(
             self.native.Codes[format.codes], format.group_width(in_features),
             activation_span(format), element_type(format.scale_dtype),
-            format.rotated, format.ordered,
+            format.rotated, format.ordered, format.conditioned,
         )  # fmt: skip
         normed = results.get(len(branches))
         return self.native.LinearStep(

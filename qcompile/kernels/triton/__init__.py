@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from ...formats import packing
+from ...formats.conditioning import MOST_DIRECTIONS
 from ...formats.format import Quantized
 from ...passes.graph.sites import AttentionSite, Heads, LinearSite, Pages, Scores
 from ..interface import Device, Kernel, Refusal, refuse_dtype, refuse_float_cache
@@ -42,11 +43,12 @@ class TritonLinear(TritonKernel, QuantizedKernel):
 
     def lay_out(self, weight: Quantized) -> tuple[Tensor | None, ...]:
         """Scales and zero points by group first, so that a tile's are consecutive."""
-        format, _, codes, scales, zeros, order = weight
+        format, _, codes, scales, zeros, order, _ = weight
         if format.bits == 4:
             codes = packing.join_nibbles(codes, 1)
         zeros = None if zeros is None else zeros.T.contiguous()
-        return codes.view(torch.int8), scales.T.float().contiguous(), zeros, order
+        conditioning = _with_room(weight) if format.conditioned else (None, None, None)
+        return codes.view(torch.int8), scales.T.float().contiguous(), zeros, *conditioning, order
 
     def __call__(self, x: Tensor, constant: Any, bias: Tensor | None) -> Tensor:
         *weight, order = constant
@@ -56,6 +58,21 @@ class TritonLinear(TritonKernel, QuantizedKernel):
             str(self.layout.format), self.activation_scheme == "dynamic",
         )  # fmt: skip
         return y.view(*x.shape[:-1], y.shape[-1])
+
+
+def _with_room(weight: Quantized) -> tuple[Tensor, Tensor, Tensor]:
+    """The conditioning in shapes that no update changes, as a captured CUDA graph needs.
+
+    Gives `packing.part_count`, the balance above the directions, and the loadings by direction.
+    """
+    codes, count = weight.codes, packing.part_count(weight.conditioning)
+    vectors = codes.new_zeros(1 + MOST_DIRECTIONS, codes.shape[1], dtype=torch.float32)
+    loadings = codes.new_zeros(MOST_DIRECTIONS, len(codes), dtype=torch.float32)
+    if (conditioning := weight.conditioning) is not None:
+        vectors[0, : weight.in_features] = conditioning.balance
+        vectors[1:count, : weight.in_features] = conditioning.directions
+        loadings[: count - 1] = conditioning.loadings.T
+    return codes.new_full((1,), count, dtype=torch.int32), vectors, loadings
 
 
 class TritonWeightOnly(TritonLinear, WeightOnlyKernel):

@@ -9,6 +9,7 @@ import triton
 from torch import Tensor
 
 from ...formats import rotation
+from ...formats.conditioning import MOST_DIRECTIONS
 from ...formats.format import parse_format
 from . import programs
 
@@ -39,15 +40,17 @@ def faster(size: Hashable, *ways: Callable[[], None]) -> Callable[[], None]:
 
 @torch.library.custom_op("qcompile::triton_linear", mutates_args=())
 def linear(
-    x: Tensor, codes: Tensor, scales: Tensor, zeros: Tensor | None, bias: Tensor | None,
-    format: str, rounds: bool,
+    x: Tensor, codes: Tensor, scales: Tensor, zeros: Tensor | None, parts: Tensor | None,
+    vectors: Tensor | None, loadings: Tensor | None, bias: Tensor | None, format: str, rounds: bool,
 ) -> Tensor:  # fmt: skip
     described, (tokens, channels), outputs = parse_format(format), x.shape, len(codes)
     depth, group = rotation.padded_size(channels), described.group_width(channels)
     groups, width = described.group_count(channels), depth * described.bits // 8
-    sizes = codes.shape[1:], scales.shape, None if zeros is None else zeros.shape
-    expected = (width,), (groups, outputs), (groups, outputs) if described.has_zeros else None
-    if sizes != expected or (bias is not None and bias.shape != (outputs,)):
+    sizes = [None if x is None else x.shape for x in (scales, zeros, parts, vectors, loadings)]
+    room = (1,), (1 + MOST_DIRECTIONS, depth), (MOST_DIRECTIONS, outputs)
+    expected = [(groups, outputs), (groups, outputs) if described.has_zeros else None]
+    fits = sizes == [*expected, *(room if described.conditioned else [None] * 3)]
+    if not fits or codes.shape[1:] != (width,) or (bias is not None and bias.shape != (outputs,)):
         raise ValueError(f"the weight does not fit {channels} channels in format {format}")
 
     kind = described.codes if rounds else "float16"
@@ -56,10 +59,13 @@ def linear(
     steps = x.new_empty(
         tokens, triton.cdiv(depth, 128) if kind == "fp8" else 1, dtype=torch.float32
     )
+    along = None if parts is None else steps.new_empty(tokens, MOST_DIRECTIONS)
+    vectors, loadings = (x if x is None else x.contiguous() for x in (vectors, loadings))
     rows = triton.next_power_of_2(triton.cdiv(depth, block))
     launch(
-        programs.round_tokens, (tokens,), x.contiguous(), left, steps, channels, depth,
-        rows, block, described.rotated, kind, num_warps=min(max(rows * block // 1024, 1), 16),
+        programs.round_tokens, (tokens,), x.contiguous(), left, steps, parts, vectors, along,
+        channels, depth, rows, block, described.rotated, kind,
+        num_warps=min(max(rows * block // 1024, 1), 16),
     )  # fmt: skip
 
     # Few tokens are bound by memory, and need many narrow tiles to keep every processor reading.
@@ -71,13 +77,27 @@ def linear(
     def in_triton() -> None:
         launch(
             programs.multiply, (triton.cdiv(tokens, m) * triton.cdiv(outputs, n),),
-            left, steps, *weight, y, tokens, outputs, depth, group, described.codes, kind, m, n, k,
+            left, steps, *weight, parts, along, loadings, y, tokens, outputs, depth, group,
+            described.codes, kind, m, n, k,
             num_warps=8 if m == 128 else 4, num_stages=3 if kind != "float16" or m == 16 else 2,
         )  # fmt: skip
 
     def in_cublas() -> None:
         sums, grid = torch._int_mm(left, codes.T), (tokens, triton.cdiv(outputs, 1024))
-        launch(programs.scale_sums, grid, sums, steps, weight[1], weight[3], y, outputs, 1024)
+        launch(
+            programs.scale_sums,
+            grid,
+            sums,
+            steps,
+            weight[1],
+            weight[3],
+            parts,
+            along,
+            loadings,
+            y,
+            outputs,
+            1024,
+        )
 
     # The sums are exact, so both give the same result. The sizes are those that cuBLAS takes.
     has_choice = kind == "int8" and tokens > 16 and outputs % 8 == 0 and codes.is_contiguous()

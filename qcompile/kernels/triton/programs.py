@@ -3,6 +3,9 @@
 import triton
 import triton.language as tl
 
+from ...formats.conditioning import MOST_DIRECTIONS
+
+_DIRECTIONS = tl.constexpr(MOST_DIRECTIONS)
 _TINY = tl.constexpr(1.1754944e-38)
 
 
@@ -28,14 +31,47 @@ def _decode_fp8(codes: tl.tensor, EXPONENT: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
+def _split(
+    values: tl.tensor, count: tl.tensor, vectors: tl.tensor, inside: tl.tensor, depth: tl.tensor,
+    along: tl.tensor,
+) -> tl.tensor:  # fmt: skip
+    """As `Conditioning.split`, for one token and a conditioning of `count` parts."""
+    rest = values
+    for k in tl.static_range(_DIRECTIONS):
+        if k + 1 < count:
+            direction = tl.load(vectors + (k + 1) * depth, inside, 0.0)
+            part = tl.sum(values * direction)
+            tl.store(along + k, part)
+            rest -= part * direction
+    if count > 0:
+        rest *= tl.load(vectors, inside, 0.0)
+    return rest
+
+
+@triton.jit
+def _complete(
+    result: tl.tensor, count: tl.tensor, along: tl.tensor, loadings: tl.tensor, outputs: tl.tensor
+) -> tl.tensor:
+    """As `Conditioning.complete`."""
+    for k in tl.static_range(_DIRECTIONS):
+        if k + 1 < count:
+            result += tl.load(along + k) * tl.load(loadings + k * outputs)
+    return result
+
+
+@triton.jit
 def round_tokens(
-    x: tl.tensor, left: tl.tensor, steps: tl.tensor, channels: tl.tensor, depth: tl.tensor,
+    x: tl.tensor, left: tl.tensor, steps: tl.tensor, parts: tl.tensor, vectors: tl.tensor,
+    along: tl.tensor, channels: tl.tensor, depth: tl.tensor,
     ROWS: tl.constexpr, BLOCK: tl.constexpr, ROTATE: tl.constexpr, LEFT: tl.constexpr,
 ) -> None:  # fmt: skip
     """One token. Its step also keeps a float16 result within range. FP8 has one per block."""
     token, within = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
     index = tl.arange(0, ROWS)[:, None] * BLOCK + within[None, :]
     values = tl.load(x + token * channels + index, index < channels, 0.0).to(tl.float32)
+    if parts is not None:
+        own = along + token * _DIRECTIONS
+        values = _split(values, tl.load(parts), vectors + index, index < depth, depth, own)
     if ROTATE:
         parity = within & (within >> 1)
         for shift in tl.static_range(3):
@@ -64,7 +100,8 @@ def round_tokens(
 @triton.jit
 def multiply(
     left: tl.tensor, steps: tl.tensor, codes: tl.tensor, scales: tl.tensor, zeros: tl.tensor,
-    bias: tl.tensor, y: tl.tensor, tokens: tl.tensor, outputs: tl.tensor, DEPTH: tl.constexpr,
+    bias: tl.tensor, parts: tl.tensor, along: tl.tensor, loadings: tl.tensor, y: tl.tensor,
+    tokens: tl.tensor, outputs: tl.tensor, DEPTH: tl.constexpr,
     GROUP: tl.constexpr, CODES: tl.constexpr, LEFT: tl.constexpr, M: tl.constexpr, N: tl.constexpr,
     K: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -105,6 +142,9 @@ def multiply(
         result *= tl.load(scales + columns)[None, :]
     if LEFT != "fp8":
         result *= tl.load(steps + rows)[:, None]
+    if parts is not None:
+        own = along + rows[:, None] * _DIRECTIONS
+        result = _complete(result, tl.load(parts), own, loadings + columns[None, :], outputs)
     if bias is not None:
         result += tl.load(bias + columns).to(tl.float32)[None, :]
     inside = (m < tokens)[:, None] & (n < outputs)[None, :]
@@ -113,13 +153,16 @@ def multiply(
 
 @triton.jit
 def scale_sums(
-    sums: tl.tensor, steps: tl.tensor, scales: tl.tensor, bias: tl.tensor, y: tl.tensor,
-    outputs: tl.tensor, N: tl.constexpr,
+    sums: tl.tensor, steps: tl.tensor, scales: tl.tensor, bias: tl.tensor, parts: tl.tensor,
+    along: tl.tensor, loadings: tl.tensor, y: tl.tensor, outputs: tl.tensor, N: tl.constexpr,
 ) -> None:  # fmt: skip
     """What `multiply` does after its loop, for N of one token's int32 sums."""
     token, n = tl.program_id(0).to(tl.int64), tl.program_id(1) * N + tl.arange(0, N)
     result = tl.load(sums + token * outputs + n, n < outputs).to(tl.float32)
     result = result * tl.load(scales + n, n < outputs) * tl.load(steps + token)
+    if parts is not None:
+        own = along + token * _DIRECTIONS
+        result = _complete(result, tl.load(parts), own, loadings + n % outputs, outputs)
     if bias is not None:
         result += tl.load(bias + n, n < outputs).to(tl.float32)
     tl.store(y + token * outputs + n, result.to(y.dtype.element_ty), n < outputs)

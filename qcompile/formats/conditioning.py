@@ -1,0 +1,156 @@
+"""Rewrites a weight so that rounding it, and its input, loses less.
+
+Rounding errs in proportion to a whole row and a whole token. That drowns the rest where one
+direction dominates the rows, or where a large input channel meets a small column. So
+
+    along = x @ directions.T
+    x @ weight.T = ((x - along @ directions) * balance) @ remainder.T + along @ loadings.T
+
+and only the first product is rounded. All of it is chosen from the weight alone.
+"""
+
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+MOST_DIRECTIONS = 4
+
+_SAMPLE_ROWS = 128
+_DOMINANT_SHARE = 0.15
+"""Of the rows' energy. Trained layers have about 0.02, and Pythia's output layer has 0.9."""
+
+_EXTREME_SPREAD = 2.0
+"""From here on the columns' sizes tell those of the input's channels, as with raw table data."""
+
+
+class Conditioning(NamedTuple):
+    balance: Tensor
+    """bfloat16 [in_features]."""
+    directions: Tensor
+    """bfloat16 [count, in_features], about orthonormal. The count may be zero."""
+    loadings: Tensor
+    """float32 [out_features, count]."""
+
+    def split(self, x: Tensor) -> tuple[Tensor, list[Tensor]]:
+        """What is left of an input to be rounded, and its part along each direction."""
+        along = _along(x := x.float(), self.directions)
+        return _add(x, along, -self.directions) * self.balance, along
+
+    def complete(self, product: Tensor, along: list[Tensor]) -> Tensor:
+        return _add(product, along, self.loadings.T)
+
+    def restore(self, remainder: Tensor) -> Tensor:
+        """The weight that a remainder stands for."""
+        rows = remainder * self.balance
+        along = [
+            loading[:, None] - part
+            for loading, part in zip(self.loadings.T, _along(rows, self.directions), strict=True)
+        ]
+        return _add(rows, along, self.directions)
+
+    def remainder(self, weight: Tensor, rows: slice = slice(None)) -> Tensor:
+        """In float32."""
+        rest = _add(weight[rows].float(), self.loadings[rows].split(1, 1), -self.directions)
+        return rest * _reciprocal(self.balance.float())
+
+
+# No matrix product is used, whose bits would depend on the batch and on the thread count.
+def _along(x: Tensor, directions: Tensor) -> list[Tensor]:
+    return [(x * direction).sum(-1, keepdim=True) for direction in directions.float()]
+
+
+def _add(x: Tensor, along: Sequence[Tensor], directions: Tensor) -> Tensor:
+    for part, direction in zip(along, directions.float(), strict=False):
+        x = x + part * direction
+    return x
+
+
+def _reciprocal(x: Tensor) -> Tensor:
+    return torch.where(x > 0, x.reciprocal(), 0)
+
+
+def row_blocks(out_features: int, in_features: int) -> Iterator[slice]:
+    """Runs of a multiple of 16 rows whose float32 values stay in the cache."""
+    rows = max(2**18 // in_features // 16, 1) * 16
+    return (slice(first, min(first + rows, out_features)) for first in range(0, out_features, rows))
+
+
+def choose_conditioning(weight: Tensor, rounds_finely: bool) -> Conditioning | None:
+    """None for a weight that rounds well as it is. A few rows decide that.
+
+    Only where the weight is rounded as finely as the input does a slight balance pay. The choices
+    are made in float64 and kept in bfloat16, so the order of a sum does not change them.
+    """
+    weight = weight.detach()
+    sample = weight[:: len(weight) // _SAMPLE_ROWS | 1][: 2 * _SAMPLE_ROWS].cpu().double()
+    directions, rows = _dominant_directions(_unit_rows(sample))
+    sizes = rows.square().mean(0)
+    # By this factor, at most, a balance lowers the error. It is NaN if all columns are zero.
+    spread = float(sizes.mean() * sizes.reciprocal().mean()) ** 0.5
+    # A balanced layer cannot share its rounded input, which costs a small layer most.
+    least_gain = min(max(2**15 / weight.numel(), 0.02 if rounds_finely else 0.25), 0.4)
+    is_uneven = spread > 1 + least_gain
+    if not is_uneven and not len(directions):
+        return None
+    ones = torch.ones(weight.shape[1], dtype=torch.bfloat16, device=weight.device)
+    chosen = Conditioning(ones, directions.to(weight.device), _loadings(weight, directions))
+    if not is_uneven:
+        return chosen
+    # Inputs are seldom in inverse proportion to columns of similar sizes, so those meet halfway.
+    balance = _column_sizes(weight, chosen) if spread > _EXTREME_SPREAD else sizes**0.25
+    return chosen._replace(balance=(balance / balance.max().clamp_min(1e-300)).to(ones))
+
+
+def _unit_rows(rows: Tensor, least: float = 1e-300) -> Tensor:
+    """Each output channel has a scale of its own, so each counts alike. Broken rows do not."""
+    return (rows / rows.norm(dim=1, keepdim=True).clamp_min(least)).nan_to_num_(0)
+
+
+def _dominant_directions(rows: Tensor) -> tuple[Tensor, Tensor]:
+    """Takes unit rows, and also returns what is left of them."""
+    directions, rest = rows[:0], rows
+    while len(directions) < min(MOST_DIRECTIONS, rows.shape[1] // 8, len(rows) // 8):
+        # The mean squared cosine between rows is the sum of the squares of all shares.
+        likeness = torch.linalg.vecdot(rest[1:], rest[:-1]).square().mean()
+        if likeness < _DOMINANT_SHARE**2 / 2 + 1 / rows.shape[1]:
+            break
+        energies, mixes = torch.linalg.eigh(rest @ rest.T)
+        if energies[-1] <= _DOMINANT_SHARE * energies.sum():
+            break
+        top = mixes[:, -1] @ rest
+        top = top / top.norm() * top[top.abs().argmax()].sign()
+        directions = torch.cat([directions, top.bfloat16().double()[None]])
+        # What is left of a row that had nothing else is rounding error, and must stay small.
+        rest = _unit_rows(rows - rows @ _duals(directions).T @ directions, 1e-6)
+    return directions.bfloat16(), rest
+
+
+def _duals(directions: Tensor) -> Tensor:
+    """A row's product with each is how much of that direction it holds."""
+    directions = directions.double()
+    duals: Tensor = torch.linalg.solve(directions @ directions.T, directions)
+    return duals
+
+
+def _loadings(weight: Tensor, directions: Tensor) -> Tensor:
+    loadings = weight.new_empty(len(weight), len(directions), dtype=torch.float32)
+    if len(directions):
+        duals = _duals(directions).to(loadings)
+        for rows in row_blocks(*weight.shape):
+            loadings[rows] = torch.cat(_along(weight[rows].contiguous(), duals), 1)
+    return loadings
+
+
+def _column_sizes(weight: Tensor, unbalanced: Conditioning) -> Tensor:
+    """Over all rows. Rows and columns distort each other's sizes, so they are evened in turns."""
+    sizes = torch.ones(weight.shape[1], dtype=torch.float64, device="cpu")
+    for _ in range(3):
+        squares, inverse = torch.zeros_like(sizes), _reciprocal(sizes)
+        for rows in row_blocks(*weight.shape):
+            squares += (
+                _unit_rows(unbalanced.remainder(weight, rows).cpu() * inverse).square().sum(0)
+            )
+        sizes *= squares.sqrt()
+    return sizes
