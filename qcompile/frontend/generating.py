@@ -126,12 +126,7 @@ class GeneratingForward(internals.GenerationOverrides, CompiledForward):
         (batch, new), dtype, device = tokens.shape[:2], self.module.dtype, tokens.device
         step = cache.begin(batch, new, dtype, device) if dtype in FLOATS else None
         if step is None:
-            if cache.get_seq_length():
-                self._note(
-                    "A cache left its pages for float tensors",
-                    "its layers differ in shape or need gradients",
-                )
-            return super().run((), kwargs)
+            return self._run_unpaged(cache, tokens, kwargs)
         total, is_first = step.total, step.total == step.new
         if device.type == "xla" and self._can_pad(kwargs):
             step, kwargs = buckets.padded(step, kwargs)
@@ -140,6 +135,27 @@ class GeneratingForward(internals.GenerationOverrides, CompiledForward):
         if is_first and kwargs.get("use_cache") is not False:
             cache.check_dtype(device)
         return output
+
+    def _run_unpaged(self, cache: KVCache, tokens: Tensor, kwargs: dict[str, Any]) -> Any:
+        lengths = {layer.get_seq_length() for layer in cache.layers} - {0}
+        if lengths:
+            reason = "its layers differ in shape or need gradients"
+            self._note("A cache left its pages for float tensors", reason)
+        if len(lengths) > 1 and self._hides_no_key(cache, tokens, kwargs.get("attention_mask")):
+            # Eager then makes no mask, but a trace may, of one layer's length. This one fits all.
+            kwargs["attention_mask"] = tokens.new_ones(len(tokens), 1, 1, 1, dtype=torch.bool)
+        return super().run((), kwargs)
+
+    def _hides_no_key(self, cache: KVCache, tokens: Tensor, mask: Any) -> bool:
+        config = self.module.config
+        return (
+            tokens.shape[1] == 1
+            and internals.uses_sdpa(config)
+            and not (config.is_encoder_decoder or any(cache.is_sliding))
+            and (
+                mask is None or (isinstance(mask, Tensor) and mask.dim() == 2 and bool(mask.all()))
+            )
+        )
 
     def _can_pad(self, kwargs: dict[str, Any]) -> bool:
         return buckets.can_pad(self.module.config, kwargs) and not forward_hooks(self.module)

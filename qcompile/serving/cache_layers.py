@@ -4,7 +4,7 @@ A layer is closed while its tokens are in the pages. Touching its tensors opens 
 copy, and from then on is transformers' own layer in all respects, until its cache closes it again.
 """
 
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
@@ -13,58 +13,48 @@ from .page_store import PageStore, needs_gradient
 from .transformers_internals import FullLayer, SlidingLayer
 
 
-def _opens(name: str) -> Any:
-    """An attribute that only an open layer has."""
-    slot = f"_{name}"
-
-    def get(layer: "PagedLayer") -> Any:
-        layer.open()
-        return getattr(layer, slot)
-
-    def set(layer: "PagedLayer", value: Any) -> None:
-        layer.open()
-        setattr(layer, slot, value)
-
-    return property(get, set)
-
-
 class PagedLayer(FullLayer):  # type: ignore[misc]
-    keys, values = _opens("keys"), _opens("values")
-    dtype, device = _opens("dtype"), _opens("device")
+    _STATE: ClassVar[tuple[str, ...]] = ("keys", "values", "dtype", "device", "is_initialized")
+    """What only an open layer has. Older releases of Dynamo would skip a property's setter."""
 
     def __init__(self, plain: Any, store: PageStore, index: int) -> None:
         """Takes the settings of `plain`, an empty layer of transformers."""
-        self.__dict__.update(vars(plain))
-        self._store, self._index = store, index
+        self.__dict__.update(vars(plain), _store=store, _index=index)
         self.close()
 
+    def __getattr__(self, name: str) -> Any:
+        if name not in self._STATE or self.is_open:
+            raise AttributeError(name)
+        if name == "is_initialized":
+            return self.get_seq_length() > 0
+        self.open()
+        return getattr(self, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in self._STATE:
+            self.open()
+        super().__setattr__(name, value)
+
     def close(self) -> None:
+        for name in self._STATE:
+            self.__dict__.pop(name, None)
         self.is_open = False
-        self._keys: Tensor | None = None
-        self._values: Tensor | None = None
 
     def open(self) -> None:
-        if self.is_open:
-            return
-        self.is_open, self._is_initialized = True, False
-        keys, values = self._store.read(self._index)
-        self._cumulative_length = 0 if keys is None else keys.shape[2]
-        if keys is not None and values is not None:
+        if not self.is_open:
+            self.is_open = True
+            self._hold(*self._store.read(self._index))
+
+    def _hold(self, keys: Tensor | None, values: Tensor | None) -> None:
+        if keys is None or values is None:
+            self.keys, self.values, self.is_initialized = keys, values, False
+        else:
             self.lazy_initialization(keys, values)
-            self._keys, self._values = self._kept(keys), self._kept(values)
+            self.keys, self.values = self._kept(keys), self._kept(values)
 
     def _kept(self, states: Tensor) -> Tensor:
         """The tokens that transformers' layer would still have."""
         return states
-
-    @property
-    def is_initialized(self) -> bool:
-        return self._is_initialized if self.is_open else self.get_seq_length() > 0
-
-    @is_initialized.setter
-    def is_initialized(self, value: bool) -> None:
-        self.open()
-        self._is_initialized = value
 
     def get_seq_length(self) -> int:
         length: int = (
@@ -82,7 +72,7 @@ class PagedLayer(FullLayer):  # type: ignore[misc]
             and (held.dtype, held.device) == (states.dtype, states.device)
             and not needs_gradient([held])
             and torch.equal(held, self._kept(states))
-            for held, states in zip((self._keys, self._values), stored, strict=True)
+            for held, states in zip((self.keys, self.values), stored, strict=True)
         )
 
     def __copy__(self) -> "PagedLayer":
@@ -94,7 +84,11 @@ class PagedLayer(FullLayer):  # type: ignore[misc]
 
 
 class PagedSlidingLayer(PagedLayer, SlidingLayer):  # type: ignore[misc]
-    cumulative_length = _opens("cumulative_length")
+    _STATE = (*PagedLayer._STATE, "cumulative_length")
+
+    def _hold(self, keys: Tensor | None, values: Tensor | None) -> None:
+        super()._hold(keys, values)
+        self.cumulative_length = 0 if keys is None else keys.shape[2]
 
     def _kept(self, states: Tensor) -> Tensor:
         return states if self.record_past else states[:, :, 1 - self.sliding_window :]
