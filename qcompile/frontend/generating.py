@@ -123,7 +123,8 @@ class GeneratingForward(internals.GenerationOverrides, CompiledForward):
 
     def _run_planned(self, cache: KVCache, tokens: Tensor, kwargs: dict[str, Any]) -> Any:
         """Makes room in the cache before the call, so that all calls can share their graphs."""
-        (batch, new), dtype, device = tokens.shape[:2], self.module.dtype, tokens.device
+        (batch, new), device = tokens.shape[:2], tokens.device
+        dtype = cache.dtype or self.module.dtype
         step = cache.begin(batch, new, dtype, device) if dtype in FLOATS else None
         if step is None:
             return self._run_unpaged(cache, tokens, kwargs)

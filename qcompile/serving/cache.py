@@ -81,6 +81,11 @@ class KVCache(DynamicCache):
         return self._store.pool
 
     @property
+    def dtype(self) -> torch.dtype | None:
+        """That of the keys and values in the pages, before any rounding to 8 bits."""
+        return None if self.pool is None else self._store.dtype
+
+    @property
     def step(self) -> Step | None:
         return self._store.step
 
@@ -246,6 +251,11 @@ class KVCache(DynamicCache):
     @property
     def batch_size(self) -> int:
         return super().batch_size if self.pool is None else len(self.pool.table)
+
+    @property
+    def is_compileable(self) -> bool:
+        """transformers means by this a fixed length, and asks on every step."""
+        return False
 
     @property
     def nbytes(self) -> int:
