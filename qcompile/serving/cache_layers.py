@@ -14,6 +14,9 @@ from .transformers_internals import FullLayer, SlidingLayer
 
 
 class PagedLayer(FullLayer):  # type: ignore[misc]
+    keys: Any
+    values: Any
+
     _STATE: ClassVar[tuple[str, ...]] = ("keys", "values", "dtype", "device", "is_initialized")
     """What only an open layer has. Older releases of Dynamo would skip a property's setter."""
 
