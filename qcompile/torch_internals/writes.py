@@ -35,6 +35,8 @@ class WriteLog(TorchDispatchMode):
 
 
 def declares_a_write(target: Callable[..., Any] | str) -> bool:
+    if isinstance(target, torch._ops.OpOverloadPacket):
+        return any(declares_a_write(getattr(target, name)) for name in target.overloads())
     return bool(getattr(getattr(target, "_schema", None), "is_mutable", False))
 
 
