@@ -90,7 +90,7 @@ def test_skipped_layers_stay_float_through_a_save(tmp_path):
     assert len(packed) == 8
 
 
-@pytest.mark.parametrize("name", ["version-1-int8", "version-1-int4"])
+@pytest.mark.parametrize("name", ["version-1-int8", "version-1-int4", "version-2-int8"])
 def test_a_model_saved_by_an_earlier_release_loads(name):
     expected = torch.tensor(json.loads((SAVED / name / "logits.json").read_text()))
     model = qcompile.uncompile(qcompile.load(SAVED / name))

@@ -12,7 +12,7 @@ from ..config import Config
 from ..kernels.interface import Kernel
 from ..kernels.quantized import PackedKernel
 from ..kernels.registry import all_kernels, describe
-from ..kernels.selection import ALL, Route, check_kernel_names, select
+from ..kernels.selection import ALL, SKIPPED, Route, check_kernel_names, select
 from ..passes.finders.attention import attention_site, nearest_weight
 from ..passes.finders.experts import stack_of
 from ..passes.finders.linears import WeightView, linear_site, parameter_of, product_of, weight_view
@@ -149,6 +149,8 @@ class Planner:
                     skipped.add(index)
                 if naming.is_output_layer(model, weight, aliases):
                     outputs.add(index)
+            elif "*" in self.config.for_device(place.device.type).skip:
+                skipped.add(index)
         if model is not None and weights:
             naming.warn_of_unmatched(model, self.config.for_device(weights[0].device.type).skip)
         return frozenset(skipped), frozenset(outputs)
@@ -159,7 +161,7 @@ class Planner:
     def _route(self, index: int, is_skipped: bool, is_output_layer: bool) -> Route:
         place = self.places[index]
         if place.site is None or is_skipped:
-            return Route(None, {ALL: place.left or "matches skip"})
+            return Route(None, {ALL: place.left or SKIPPED})
         config = self.config.for_device(place.device.type)
         if index == 0:
             check_kernel_names(config, self._kernels)

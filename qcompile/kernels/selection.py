@@ -13,6 +13,8 @@ from .interface import Device, Kernel, MissingLibrary, Refusal
 ALL = "all"
 """The key in `Route.rejected` of a reason that holds for every kernel."""
 
+SKIPPED = Refusal("matches skip")
+
 
 @dataclass(frozen=True)
 class Route:

@@ -2,16 +2,17 @@
 
 import dataclasses
 import glob
+import math
 import re
-import statistics
 from collections import defaultdict
 from dataclasses import dataclass, field
 from typing import Any
 
+from ..kernels.selection import SKIPPED
 from ..messages import format_bytes, table
 
-# Rounding to int8 costs a layer about 1%. A site is worth skipping only well above that.
-_TOLERABLE_ERROR = 0.03
+_USUAL_ERRORS = {"w4": 0.1, "fp8_e5m2": 0.07, "fp8": 0.04, "": 0.01}
+"""What rounding costs any site, by the start of its format's name."""
 
 
 @dataclass(frozen=True)
@@ -46,25 +47,48 @@ class Report:
     graphs: int
     config_hash: str
     notes: list[str] = field(default_factory=list)
+    kv_cache_dtype: str = "auto"
+    """From `audit`: the 8-bit cache whose rounding is part of attention's error, if any."""
 
     @property
     def suggested_skip(self) -> list[str]:
         """After an audit, the sites whose error stands out, worst first, as a value for `skip`."""
-        errors = {
-            site.name: site.error
-            for site in self.sites
-            if site.error is not None and site.kind == "linear"
-        }
-        limit = (
-            max(_TOLERABLE_ERROR, 3 * statistics.median_low(errors.values()))
-            if len(errors) > 2
-            else _TOLERABLE_ERROR
-        )
-        worst = sorted(errors, key=errors.__getitem__, reverse=True)
-        return [glob.escape(name) or "*" for name in worst if not errors[name] <= limit]
+        return self._skipping([site for site in self._noisy() if not self._reads_cache(site)])
+
+    @property
+    def suggested_options(self) -> dict[str, Any]:
+        """After an audit, the options that mend each error that stands out, at the least cost."""
+        noisy = self._noisy()
+        skip = self._skipping([site for site in noisy if site.kind == "linear"])
+        options: dict[str, Any] = {"skip": skip} if skip else {}
+        for site in noisy:
+            if site.kind == "attention" and site.format == "int8":
+                options["attention_dtype"] = "float"
+            if self._reads_cache(site):
+                options["kv_cache_dtype"] = "auto"
+        return options
+
+    def _reads_cache(self, site: Site) -> bool:
+        return site.kind == "attention" and self.kv_cache_dtype != "auto"
+
+    def _noisy(self) -> list[Site]:
+        """The sites with over three times their format's usual error, or with NaN, worst first."""
+
+        def excess(site: Site) -> float:
+            format = self.kv_cache_dtype if self._reads_cache(site) else site.format
+            usual = next(x for start, x in _USUAL_ERRORS.items() if format.startswith(start))
+            return math.inf if math.isnan(error := site.error or 0) else error / usual
+
+        return sorted((site for site in self.sites if excess(site) > 3), key=excess, reverse=True)
+
+    def _skipping(self, sites: list[Site]) -> list[str]:
+        """The value replaces the present one, so it also has what is skipped already."""
+        skipped = [site for site in self.sites if sites and site.reason == SKIPPED]
+        return list(dict.fromkeys(glob.escape(site.name) or "*" for site in sites + skipped))
 
     def to_dict(self) -> dict[str, Any]:
-        return dataclasses.asdict(self) | {"suggested_skip": self.suggested_skip}
+        advice = {name: getattr(self, name) for name in ("suggested_skip", "suggested_options")}
+        return dataclasses.asdict(self) | advice
 
     def __repr__(self) -> str:
         graphs = f"{self.graphs} graph{'s' * (self.graphs != 1)}"
@@ -78,8 +102,8 @@ class Report:
         header = ["site", "count", "kernel", "format", "before", "after", "error", "why"]
         lines += table([header, *map(_row, groups.values())]) if groups else []
         if any(site.error is not None for site in self.sites):
-            skip = self.suggested_skip
-            lines.append(f"suggested: skip={skip}" if skip else "no site's error calls for skip")
+            advice = ", ".join(f"{name}={x!r}" for name, x in self.suggested_options.items())
+            lines.append(f"suggested: {advice}" if advice else "no site's error stands out")
         return "\n".join(lines + self.notes)
 
 
