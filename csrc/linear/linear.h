@@ -32,12 +32,15 @@ struct Ahead {
   const char* gate;
 };
 
-template <class Block, bool kPlain>
+// Few weights have float directions, and the others should not pay for a check in the inner loop.
+template <class Block, bool kPlain, bool kDirections>
 void run_columns(const Branch& branch, Range panels, Ahead ahead, const QuantizedTokens& input,
                  const Frame& frame) {
-  Block product(branch.product, panels, ahead.product, input, frame);
+  const auto &product_input = input.version_for(branch.product),
+             &gate_input = branch.gate ? input.version_for(*branch.gate) : product_input;
+  Block product(branch.product, panels, ahead.product, input, product_input.codes, frame);
   std::optional<Block> gate;
-  if (branch.gate) gate.emplace(*branch.gate, panels, ahead.gate, input, frame);
+  if (branch.gate) gate.emplace(*branch.gate, panels, ahead.gate, input, gate_input.codes, frame);
   const Range columns{panels.begin * kPanelWidth, panels.end * kPanelWidth};
   const TileColumns<kPlain> output(frame.row(branch.output, input.first_token), columns);
   const TileColumns<kPlain> residual(
@@ -54,15 +57,27 @@ void run_columns(const Branch& branch, Range panels, Ahead ahead, const Quantize
     product.multiply_group(g);
     if (gated) gate->multiply_group(g);
     for (Index t = tokens.begin, row = 0; t < tokens.end; ++t) {
-      TileRow y = activate(activation, product.result(row, t));
+      const auto result = [&](const Block& block, const QuantizedTokens::Version& version) {
+        const TileRow rounded = block.result(row, version.tokens[t]);
+        if constexpr (kDirections) return add_directions(rounded, version, t, panels);
+        return rounded;
+      };
+      TileRow y = activate(activation, result(product, product_input));
       if (gated)
-        y = TileRow::of([&, factor = gate->result(row, t)](int v) { return y[v] * factor[v]; });
+        y = TileRow::of(
+            [&, factor = result(*gate, gate_input)](int v) { return y[v] * factor[v]; });
       if (has_residual) y = TileRow::of([&](int v) { return y[v] + residual[t].at(v * kLanes); });
 #pragma GCC unroll 8
       for (int v = 0; v < kTileVectors; ++v) output[t].set(v * kLanes, y[v]);
       row += input.row_counts[t];
     }
   }
+}
+
+template <class Block>
+auto columns_kernel(bool plain, bool directions) {
+  if (directions) return plain ? run_columns<Block, true, true> : run_columns<Block, false, true>;
+  return plain ? run_columns<Block, true, false> : run_columns<Block, false, false>;
 }
 
 // Into how many parts to cut the tokens; the threads of a part split the columns. Threads that
@@ -190,9 +205,8 @@ class LinearShare {
                        branch.residual.value_or(branch.output).type == Type::float32 &&
                        panels.size() == kTilePanels &&
                        panels.end * kPanelWidth <= branch.output.width;
-    const auto run =
-        input.grouped ? (plain ? run_columns<GroupedBlock, true> : run_columns<GroupedBlock, false>)
-                      : (plain ? run_columns<Int8Block, true> : run_columns<Int8Block, false>);
+    const auto run = input.grouped ? columns_kernel<GroupedBlock>(plain, input.has_directions)
+                                   : columns_kernel<Int8Block>(plain, input.has_directions);
     run(branch, panels, ahead, input, frame_);
   }
 

@@ -68,6 +68,7 @@ class QuantizedTokens {
       const char* const header = frame.address(product.panels) + panels * panel_size;
       const auto conditioning =
           step.format.conditioned ? Conditioning(header, depth, panels) : Conditioning();
+      has_directions |= conditioning.directions() > 0;
       if (!conditioning && shared_) return;
       if (!conditioning) shared_ = versions_ + version_count_;
       versions_[version_count_++] = {
@@ -107,6 +108,7 @@ class QuantizedTokens {
   const Index stride;
   char* const row_counts;
   Group* const groups;
+  bool has_directions = false;
   Index first_token = 0;
   Index group_count = 0;
 
