@@ -9,10 +9,12 @@ direction dominates the rows, or where a large input channel meets a small colum
 and only the first product is rounded. All of it is chosen from the weight alone.
 """
 
+import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 MOST_DIRECTIONS = 4
@@ -84,14 +86,12 @@ def choose_conditioning(weight: Tensor, rounds_finely: bool) -> Conditioning | N
     are made in float64 and kept in bfloat16, so the order of a sum does not change them.
     """
     weight = weight.detach()
-    sample = weight[:: len(weight) // _SAMPLE_ROWS | 1][: 2 * _SAMPLE_ROWS].cpu().double()
-    directions, rows = _dominant_directions(_unit_rows(sample))
-    sizes = rows.square().mean(0)
+    sample = weight[:: len(weight) // _SAMPLE_ROWS | 1].to("cpu", torch.float64, copy=True)
+    directions, rows = _dominant_directions(_make_unit_rows(sample))
+    sizes = rows.square_().sum(0)
     # By this factor, at most, a balance lowers the error. It is NaN if all columns are zero.
     spread = float(sizes.mean() * sizes.reciprocal().mean()) ** 0.5
-    # A balanced layer cannot share its rounded input, which costs a small layer most.
-    least_gain = min(max(2**15 / weight.numel(), 0.02 if rounds_finely else 0.25), 0.4)
-    is_uneven = spread > 1 + least_gain
+    is_uneven = spread > _least_spread(len(weight), weight.shape[1], rounds_finely)
     if not is_uneven and not len(directions):
         return None
     ones = torch.ones(weight.shape[1], dtype=torch.bfloat16, device=weight.device)
@@ -103,28 +103,48 @@ def choose_conditioning(weight: Tensor, rounds_finely: bool) -> Conditioning | N
     return chosen._replace(balance=(balance / balance.max().clamp_min(1e-300)).to(ones))
 
 
-def _unit_rows(rows: Tensor, least: float = 1e-300) -> Tensor:
+def _least_spread(out_features: int, in_features: int, rounds_finely: bool) -> float:
+    """From where a balance is worth its time.
+
+    A balanced layer cannot share its rounded input with others, which costs a small layer most.
+    One that narrows is seldom among such others.
+    """
+    cost = 2**15 if in_features > 2 * out_features else 2**16
+    return 1 + min(max(cost / (out_features * in_features), 0.02 if rounds_finely else 0.25), 0.4)
+
+
+def _make_unit_rows(rows: Tensor, least: float = 1e-300) -> Tensor:
     """Each output channel has a scale of its own, so each counts alike. Broken rows do not."""
-    return (rows / rows.norm(dim=1, keepdim=True).clamp_min(least)).nan_to_num_(0)
+    norms = torch.linalg.vector_norm(rows, dim=1, keepdim=True)
+    rows.mul_(norms.clamp_min(least).reciprocal())
+    return rows if math.isfinite(norms.sum()) else rows.nan_to_num_(0)
 
 
 def _dominant_directions(rows: Tensor) -> tuple[Tensor, Tensor]:
     """Takes unit rows, and also returns what is left of them."""
     directions, rest = rows[:0], rows
-    while len(directions) < min(MOST_DIRECTIONS, rows.shape[1] // 8, len(rows) // 8):
-        # The mean squared cosine between rows is the sum of the squares of all shares.
-        likeness = torch.linalg.vecdot(rest[1:], rest[:-1]).square().mean()
-        if likeness < _DOMINANT_SHARE**2 / 2 + 1 / rows.shape[1]:
-            break
-        energies, mixes = torch.linalg.eigh(rest @ rest.T)
-        if energies[-1] <= _DOMINANT_SHARE * energies.sum():
-            break
-        top = mixes[:, -1] @ rest
-        top = top / top.norm() * top[top.abs().argmax()].sign()
+    most = min(MOST_DIRECTIONS, min(rows.shape) // 8)
+    while len(directions) < most and (top := _dominant_direction(rest)) is not None:
         directions = torch.cat([directions, top.bfloat16().double()[None]])
         # What is left of a row that had nothing else is rounding error, and must stay small.
-        rest = _unit_rows(rows - rows @ _duals(directions).T @ directions, 1e-6)
+        rest = _make_unit_rows(rows - rows @ _duals(directions).T @ directions, 1e-6)
     return directions.bfloat16(), rest
+
+
+def _dominant_direction(rows: Tensor) -> Tensor | None:
+    """Two cheap bounds rule out nearly every layer before the eigenvalues are needed."""
+    # The mean squared cosine between rows is the sum of the squares of all directions' shares.
+    likeness = torch.linalg.vecdot(rows[1::2], rows[:-1:2]).square().mean()
+    if likeness < _DOMINANT_SHARE**2 / 2 + 1 / rows.shape[1]:
+        return None
+    cosines = rows @ rows.T
+    if cosines.norm() <= (least := _DOMINANT_SHARE * cosines.trace()):
+        return None
+    energies, mixes = torch.linalg.eigh(cosines)
+    if energies[-1] <= least:
+        return None
+    top: Tensor = F.normalize(mixes[:, -1] @ rows, dim=0)
+    return top * top[top.abs().argmax()].sign()
 
 
 def _duals(directions: Tensor) -> Tensor:
@@ -149,8 +169,7 @@ def _column_sizes(weight: Tensor, unbalanced: Conditioning) -> Tensor:
     for _ in range(3):
         squares, inverse = torch.zeros_like(sizes), _reciprocal(sizes)
         for rows in row_blocks(*weight.shape):
-            squares += (
-                _unit_rows(unbalanced.remainder(weight, rows).cpu() * inverse).square().sum(0)
-            )
+            block = unbalanced.remainder(weight, rows).cpu() * inverse
+            squares += _make_unit_rows(block).square_().sum(0)
         sizes *= squares.sqrt()
     return sizes

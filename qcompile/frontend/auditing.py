@@ -44,7 +44,8 @@ def _with_cache(module: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
     from transformers import Cache, DynamicCache, EncoderDecoderCache
 
     from ..serving.cache import KVCache
-    from .generating import CACHE, generates
+    from ..serving.transformers_internals import CACHE
+    from .generating import generates
 
     if not generates(module) or any(isinstance(value, Cache) for value in kwargs.values()):
         return kwargs
