@@ -74,14 +74,27 @@ def babble(seconds):
 
 
 def inputs_for(model, text):
-    """512 tokens, two images or ten seconds of sound."""
-    if model.main_input_name in ("input_ids", "pixel_values"):
-        is_encoder = model.main_input_name == "input_ids" and not model.can_generate()
-        return samples.sample_inputs(model, *((4, 128) if is_encoder else (2, 256)), text)
+    """512 tokens, 8 images of 224 pixels, or 20 seconds of sound."""
+    if model.main_input_name == "input_ids":
+        return samples.sample_inputs(model, *((2, 256) if model.can_generate() else (4, 128)), text)
+    if model.main_input_name == "pixel_values":
+        return {"pixel_values": samples.sample_inputs(model, 8, 0)["pixel_values"][..., :224, :224]}
     extract = transformers.AutoFeatureExtractor.from_pretrained(model.name_or_path)
-    sound = extract(babble(10).numpy(), sampling_rate=SAMPLE_RATE, return_tensors="pt")
-    rest = samples.sample_inputs(model, 1, 256, text) if model.can_generate() else {}
-    return rest | dict(sound)
+    clips = babble(20).view(1 if model.can_generate() else 4, -1).numpy()
+    sound = extract(list(clips), sampling_rate=SAMPLE_RATE, return_tensors="pt")
+    return (samples.sample_inputs(model, 1, 256, text) if model.can_generate() else {}) | dict(
+        sound
+    )
+
+
+def linear_coverage(model):
+    """Convolutions stay in float under Q8_0 too."""
+    sites = [
+        site
+        for site in qcompile.explain(model).sites
+        if site.kind == "linear" and len(site.shape) == 2
+    ]
+    return sum(s.bytes_before for s in sites if s.kernel) / sum(s.bytes_before for s in sites)
 
 
 @torch.no_grad()
@@ -94,7 +107,7 @@ def compare(name, text, options):
     torch.compiler.reset()
     fast = torch.compile(model, backend="qcompile", options=options)
     _, ours = samples.error_of(model, fast(**inputs)[0], expected)
-    return metric, theirs, ours, qcompile.explain(fast).coverage
+    return metric, theirs, ours, linear_coverage(fast)
 
 
 def main():
