@@ -60,7 +60,7 @@ def context(text):
 
         def step(cache=cache):
             model(ids[:, :1].clone(), cache=cache)
-            cache.length -= 1
+            cache.crop(-1)
 
         calls[f"{dtype} cache of {cache.nbytes / 1e6:.1f} MB"] = step
     compare(calls)

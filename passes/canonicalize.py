@@ -13,6 +13,7 @@ from .finders.linears import find_linears
 from .graph.effects import Effects
 from .graph.patterns import apply_rules
 from .merged_heads import split_merged_heads
+from .out_of_place import make_out_of_place
 from .shards import localize_linears
 from .simplify import simplify
 
@@ -27,6 +28,7 @@ def canonicalize(graph: Graph) -> None:
     """Rewrites in place. A site that must stay as written gets its reason in `meta["left"]`."""
     decompose(graph)
     localize_linears(graph)
+    make_out_of_place(graph)
     simplify(graph)
     effects = Effects(graph)
     find_activations(graph, effects)

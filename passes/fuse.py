@@ -8,7 +8,7 @@ from torch.fx import Graph, Node
 
 from .finders.linears import product_of
 from .graph import nodes
-from .graph.editing import emit, erase_unused, sole_user
+from .graph.editing import emit, erase_unused, sole_user, substitute
 from .graph.effects import Effects
 from .graph.spellings import call, uncast
 from .graph.values import all_equal, dtype, example, is_contiguous, is_float, shape
@@ -122,3 +122,18 @@ def _grow(node: Node, siblings: list[Node], effects: Effects) -> _Grown:
         branch = branch._replace(dtype=dtype(user))
         covered.append(user)
     return _Grown(branch, covered)
+
+
+def fuse_norm_residuals(graph: Graph) -> None:
+    """For models that normalize a block's result before they add it to the residual stream."""
+    effects = Effects(graph)
+    for node in graph.find_nodes(op="call_function", target=nodes.norm):
+        name, args = call(user := sole_user(node))
+        if user is None or name != "add" or not effects.can_move([node], user):
+            continue
+        other = args[args[0] is node]
+        alike = is_float(other) and all(
+            dtype(x) is dtype(node) and all_equal(shape(x), shape(node)) for x in (other, user)
+        )
+        if alike and other is not node and is_contiguous(user):
+            substitute(user, nodes.norm_with_residual, *node.args, other)

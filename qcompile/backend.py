@@ -1,4 +1,9 @@
-"""The pipeline: canonicalize, select, fuse, lower, and bind constants on each call."""
+"""The pipeline.
+
+    Dynamo's graph -> capture -> canonicalize -> select -> fuse -> lower to programs -> bind -> run
+
+Dynamo shares a graph between instances, so the stages from `select` on wait for a call's weights.
+"""
 
 import functools
 import logging
@@ -17,9 +22,12 @@ from .compiler.capture import (
     plain,
     why_not_rewritable,
 )
-from .compiler.planning import Planner
+from .compiler.comparing import Compare
+from .compiler.lowering import lower
+from .compiler.planning import Plan, Planner, Roles
 from .config import Config
 from .passes.canonicalize import canonicalize, canonicalize_linears
+from .passes.fuse import fuse
 from .torch_internals.dynamo import (
     let_dynamo_trace_encoder_layers,
     reset_with_dynamo,
@@ -57,7 +65,17 @@ def compile_graph(
     if reason is None:
         with open_sizes_allowed():
             canonicalize(captured.graph)
-    return Binder(Planner(captured, config, reason, mode), original, model, as_trained)
+    planner = Planner(captured, config, reason)
+    return Binder(planner, functools.partial(plan, planner, mode), original, model, as_trained)
+
+
+def plan(planner: Planner, mode: str | None, roles: Roles, compare: Compare | None = None) -> Plan:
+    routes = planner.select(roles)
+    if not any(route.kernel for route in routes):
+        return Plan(routes, [], None)
+    graph, kernels, folds = planner.route(routes, compare)
+    kernels = {} if planner.captured.for_training else kernels | fuse(graph, kernels)
+    return Plan(routes, folds, lower(planner.captured.root, graph, kernels, mode))
 
 
 def _quantizes_training(config: Config, inputs: list[Any]) -> bool:
@@ -69,7 +87,8 @@ def _for_training(config: Config, model: FindModel, captured: Captured) -> Binde
     original = plain(captured)
     with open_sizes_allowed():
         canonicalize_linears(captured.graph)
-    return Binder(Planner(captured, config, None), original, model, None)
+    planner = Planner(captured, config, None)
+    return Binder(planner, functools.partial(plan, planner, None), original, model, None)
 
 
 @functools.cache

@@ -4,7 +4,6 @@ import pytest
 import torch
 from support import ISAS
 
-from qcompile.export.operators import fused
 from qcompile.kernels.registry import kernel_for
 
 # Parallel workers that each took every core would only wait for each other.
@@ -25,7 +24,6 @@ def clean_slate(monkeypatch):
 
 
 def forget_kernels():
-    fused._plans.clear()
     kernel_for.cache_clear()
 
 

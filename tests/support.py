@@ -11,6 +11,7 @@ from torch import nn
 
 import qcompile
 from qcompile.kernels.cpu.native import targets
+from qcompile.weights.records import Record
 
 ISAS = list(targets())
 """The instruction sets that this CPU can run."""
@@ -46,6 +47,11 @@ def tiny(model_class, **settings):
 def rewritten(model, kind="linear"):
     """The sites of one kind that have a kernel."""
     return [site for site in qcompile.explain(model).sites if site.kind == kind and site.kernel]
+
+
+def programs(model):
+    """Those of the graph that ran last."""
+    return Record.of(model)[-1].plan.lowered.outline.programs
 
 
 class Apply(nn.Module):

@@ -3,7 +3,9 @@
 import pytest
 import torch
 import transformers
-from support import FLOAT, compiled, error, rewritten, tiny
+from support import FLOAT, compiled, error, programs, rewritten, tiny
+
+import qcompile
 
 DECODER = {"num_key_value_heads": 2, "head_dim": 16, "pad_token_id": 0}
 SEQ2SEQ = {
@@ -15,6 +17,7 @@ SEQ2SEQ = {
     "pad_token_id": 0,
 }
 IMAGE = {"image_size": 32, "patch_size": 8}
+MOE = {"num_experts_per_tok": 4, "moe_intermediate_size": 64}
 WINDOW = {"sliding_window": 8}
 
 # The model's class, its settings, and how many linear and attention sites it has.
@@ -27,6 +30,14 @@ ARCHITECTURES = [
     ("Gemma3TextModel", DECODER | WINDOW, 14, 2),
     ("MistralModel", DECODER | WINDOW, 14, 2),
     ("MixtralModel", DECODER | {"num_local_experts": 4}, 10, 2),
+    ("Qwen3MoeModel", DECODER | MOE | {"num_experts": 4, "norm_topk_prob": True}, 12, 2),
+    ("GptOssModel", DECODER | WINDOW | MOE | {"num_local_experts": 4}, 12, 2),
+    ("GraniteModel", DECODER | {"residual_multiplier": 0.3, "embedding_multiplier": 2.0}, 14, 2),
+    ("CohereModel", DECODER, 14, 2),
+    ("GlmModel", DECODER, 12, 2),
+    ("GPTJModel", {"rotary_dim": 8}, 12, 2),
+    ("BloomModel", {}, 8, 2),
+    ("FalconModel", {}, 8, 2),
     ("PhiModel", {}, 12, 2),
     ("Phi3Model", DECODER, 10, 2),
     ("Olmo2Model", DECODER, 14, 2),
@@ -46,6 +57,9 @@ ARCHITECTURES = [
     ("CLIPVisionModel", IMAGE, 12, 2),
     ("CLIPTextModel", {}, 12, 2),
 ]
+
+PROGRAMS = {}
+"""How many native programs a forward pass takes, where that is not one."""
 
 
 def inputs_for(model):
@@ -83,5 +97,10 @@ def test_rewrites_match_eager(name, settings, linears, attentions, attention):
         compiled(model, **FLOAT)(**inputs)[0], expected, rtol=1e-4, atol=1e-4
     )
     assert (len(rewritten(model)), len(rewritten(model, "attention"))) == (linears, attentions)
-    if attention == "sdpa":
+    if attention == "sdpa" or not model_class._supports_sdpa:
         assert 0 < error(compiled(model)(**inputs)[0], expected) < 0.05
+        (outline,) = qcompile.explain(model).outlines
+        assert outline.programs == PROGRAMS.get((name, linears), 1), outline
+        kinds = [type(step).__name__ for program in programs(model) for step in program.steps]
+        assert kinds.count("Attention") == attentions
+        assert kinds.count("Linear") < linears

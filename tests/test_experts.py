@@ -57,10 +57,11 @@ def test_experts_without_a_kernel_run_as_written(options):
     assert [(site.kernel, bool(site.reason)) for site in left] == [(None, True)] * 4
 
 
-def test_an_audit_measures_experts_and_an_export_keeps_them_in_float():
+def test_an_audit_measures_experts_and_an_export_packs_them():
     model, ids = mixture(), torch.randint(256, (2, 9))
     errors = [site.error for site in qcompile.audit(model, ids).sites if "experts" in site.name]
     assert len(errors) == 4
     assert all(0 < found < INT8_ERROR for found in errors)
     program = qcompile.export(model, (ids,), {"use_cache": False})
+    assert not [x for x in program.state_dict.values() if x.dim() == 3]
     assert error(program.module()(ids, use_cache=False)[0], model(ids)[0]) < 2 * INT8_ERROR

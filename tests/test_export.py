@@ -9,6 +9,8 @@ from torch import nn
 from torch.export import Dim
 
 import qcompile
+from qcompile.export.operators.program import StoredProgram
+from qcompile.program.records import from_plain
 
 MODELS = {
     "BertModel": {},
@@ -31,11 +33,13 @@ def own_calls(program):
 def test_a_program_has_no_float_matrix_and_takes_other_shapes(name):
     model = tiny(getattr(transformers, name), **MODELS[name], tie_word_embeddings=False)
     program = qcompile.export(model, (), inputs(1, 9))
-    assert [str(node.target) for node in own_calls(program)].count(
-        "qcompile.attention.default"
-    ) == 2
-    floats = [n for n, x in program.state_dict.items() if x.dim() > 1 and x.is_floating_point()]
-    assert all("emb" in name or name.endswith(("wte_weight", "wpe_weight")) for name in floats)
+    (call,) = own_calls(program)
+    stored = from_plain(json.loads(call.args[3]), StoredProgram).program
+    assert [type(step).__name__ for step in stored.steps].count("Attention") == 2
+    held = [value for value in stored.having("constant") if value.dtype.is_floating_point]
+    floats = [value.path for value in held if len(value.shape) > 1]
+    floats += [n for n, x in program.state_dict.items() if x.dim() > 1 and x.is_floating_point()]
+    assert all("emb" in name or "wte" in name or "wpe" in name for name in floats)
     for batch in (inputs(1, 9), inputs(3, 40)):
         result, expected = program.module()(**batch), model(**batch)
         assert list(result) == list(expected)
@@ -85,34 +89,49 @@ def test_it_runs_without_the_models_code_on_another_instruction_set(tmp_path, se
     assert 0 < float(run_python(code, tmp_path, QCOMPILE_ISA="portable")) < 0.03
 
 
-def block_calls():
-    """The operator calls of a small transformer, with real arguments."""
+def operator_call():
+    """The operator call of a small transformer, with real arguments."""
     calls = []
 
     class Recorder(torch.utils._python_dispatch.TorchDispatchMode):
         def __torch_dispatch__(self, function, types, args=(), kwargs=None):
             if function.namespace == "qcompile":
-                calls.append((function, args))
+                calls.append(args)
             return function(*args, **kwargs or {})
 
-    model = tiny(transformers.LlamaForCausalLM, **MODELS["LlamaForCausalLM"], num_hidden_layers=1)
+    model = tiny(transformers.LlamaForCausalLM, **MODELS["LlamaForCausalLM"])
     run = qcompile.export(model, (), batch := inputs(2, 9)).module()
     with Recorder():
         run(**batch)
-    return calls
+    (call,) = calls
+    return call
 
 
-def test_the_operators_pass_opcheck_and_refuse_any_tensor_of_a_wrong_shape():
-    calls = block_calls()
-    assert len(calls) == 6
-    for function, (tensors, settings) in calls:
-        torch.library.opcheck(function, (tensors, settings))
-        for position, x in enumerate(tensors):
-            for wrong in (x[..., :0], torch.stack([x] * 3, -1), x.double()):
-                with pytest.raises((ValueError, RuntimeError)):
-                    function([*tensors[:position], wrong, *tensors[position + 1 :]], settings)
-        with pytest.raises(ValueError, match="settings do not fit"):
-            function(tensors[:-1], settings)
+def test_the_operator_passes_opcheck_and_refuses_any_tensor_that_does_not_fit():
+    constants, tensors, sizes, description = call = operator_call()
+    program = torch.ops.qcompile.program.default
+    torch.library.opcheck(program, call)
+    for position, x in enumerate(tensors):
+        for wrong in (x[..., :0], torch.stack([x] * 3, -1), x.double()):
+            with pytest.raises(ValueError, match="an input must be"):
+                program(
+                    constants, [*tensors[:position], wrong, *tensors[position + 1 :]], *call[2:]
+                )
+    with pytest.raises(ValueError, match="the constants lack"):
+        program(constants[:-64], *call[1:])
+    with pytest.raises(ValueError, match="inputs and sizes"):
+        program(constants, tensors, sizes[1:], description)
+    with pytest.raises(ValueError, match="version 3 needs a newer qcompile"):
+        program(*call[:3], description.replace('"version":2', '"version":3'))
+
+
+def test_an_exported_model_takes_an_empty_batch_and_names_an_unknown_token():
+    model = tiny(transformers.LlamaForCausalLM, **MODELS["LlamaForCausalLM"])
+    run = qcompile.export(model, (torch.randint(256, (2, 9)),)).module()
+    with pytest.raises(IndexError, match="256 is out of bounds"):
+        run(torch.full((2, 9), 256))
+    run = qcompile.export(mlp(), (torch.randn(2, 9, 64),)).module()
+    assert run(torch.randn(0, 9, 64)).shape == (0, 9, 64)
 
 
 def test_a_program_of_an_earlier_release_runs():

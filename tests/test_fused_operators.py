@@ -10,13 +10,30 @@ from support import error
 from test_cache import filled_cache
 from test_kernels import FORMATS
 
-from qcompile.export.operators.fused import encode
 from qcompile.formats import packing, rounding
 from qcompile.kernels.interface import FLOATS
 from qcompile.passes.graph import nodes
 from qcompile.passes.graph.sites import Branch, Heads, Norm, Product, Scores, Stored
 
 ops = torch.ops.qcompile
+
+
+def encode(arguments):
+    """As exported programs of version 1 hold a step."""
+    tensors = []
+
+    def plain(value):
+        if isinstance(value, torch.Tensor):
+            tensors.append(value)
+            return {"tensor": len(tensors) - 1}
+        if isinstance(value, torch.dtype):
+            return {"dtype": str(value)}
+        if hasattr(value, "_asdict"):
+            fields = {name: plain(field) for name, field in value._asdict().items()}
+            return {"record": type(value).__name__, **fields}
+        return list(map(plain, value)) if isinstance(value, list | tuple) else value
+
+    return tensors, json.dumps(plain(arguments))
 
 
 def drawn(draw, *shape, dtype=torch.float32):
@@ -66,7 +83,7 @@ def attention_step(draw, dtype=torch.float32):
 
     def turned(count, length):
         tables = torch.randn(length, draw.choice([2, size]))
-        tables = draw.choice([(), (tables.cos(), tables.sin())])
+        tables = draw.choice([(), (tables.cos(), tables.sin(), draw.random() < 0.5)])
         return Heads(drawn(draw, batch, count, length, size, dtype=dtype), *tables)
 
     keep = drawn(draw, batch, 1, tokens, keys) > -1
@@ -78,6 +95,9 @@ def attention_step(draw, dtype=torch.float32):
                 {"causal": True},
                 {"keep": keep},
                 {"bias": drawn(draw, heads * group, tokens, keys)},
+                {"causal": True, "sinks": drawn(draw, heads * group, dtype=dtype)},
+                {"window": (-9, 2), "fill": draw.choice([-torch.inf, -3e38, -2.0])},
+                {"window": (None, keys - tokens), "keep": keep},
                 {"keep": keep, "soft_cap": 3.0, "fill": -1e4},
             ]
         )
@@ -92,7 +112,7 @@ def test_a_fused_linear_step_matches_its_parts_in_float(dtype):
     draw = random.Random(0)
     for case in range(30):
         packed, plain = linear_step(draw, dtype)
-        results = ops.fused_linear(*encode(packed, torch.Tensor))
+        results = ops.fused_linear(*encode(packed))
         for result, expected in zip(results, nodes.fused_linear(*plain), strict=True):
             assert error(result, expected) < max(3e-4, 2 * torch.finfo(dtype).eps), case
 
@@ -106,7 +126,7 @@ def test_an_attention_step_matches_torchs(dtype, format, rounding_error):
         query, (key, value), scores, _ = attention_step(draw, dtype)
         size = draw.choice([1, 1, 1e-30, 1e30]) if dtype is not torch.float16 else 1
         keys = key, Heads(value.tensor * size)
-        (result,) = ops.attention(*encode([query, keys, scores, dtype, format], torch.Tensor))
+        (result,) = ops.attention(*encode([query, keys, scores, dtype, format]))
         expected = nodes.attention(query, keys, scores, torch.float32)
         assert error(result, expected) < rounding_error + torch.finfo(dtype).eps, case
 
@@ -155,8 +175,8 @@ def valid_calls(draw):
         ops.paged_attention: [x[:, :, : draw.choice([1, 9])], *cache],
         ops.quantized_linear: [rows, weight, bias, *stored],
         ops.dequantize: [weight, torch.tensor([0, 8]), *stored[:3]],
-        ops.fused_linear: encode(steps[0], torch.Tensor),
-        ops.attention: encode([*attention_step(draw), "int8"], torch.Tensor),
+        ops.fused_linear: encode(steps[0]),
+        ops.attention: encode([*attention_step(draw), "int8"]),
     }
 
 
@@ -183,9 +203,7 @@ def test_too_many_keys_are_an_error_on_any_number_of_threads():
     query, threads = Heads(torch.randn(512).expand(1, 2**14, 1, 512)), torch.get_num_threads()
     for count in (3, threads):
         torch.set_num_threads(count)
-        for length, expected in ((2**31, MemoryError), (2**32, ValueError)):
+        for length, expected in ((2**30, MemoryError), (2**32, ValueError)):
             keys = [Heads(torch.randn(512).expand(1, 2**14, length, 512))] * 2
             with pytest.raises(expected):
-                ops.attention(
-                    *encode([query, keys, Scores(1), torch.float32, "int8"], torch.Tensor)
-                )
+                ops.attention(*encode([query, keys, Scores(1), torch.float32, "int8"]))

@@ -57,12 +57,14 @@ def test_a_matrix_in_a_buffer_stays_in_float(wrap):
     torch.testing.assert_close(qcompile.export(model, (x,)).module()(x)[0], x @ model.bank)
 
 
-def test_each_call_of_a_nested_region_runs_its_own_weights_quantized():
+@pytest.mark.parametrize("wrap", [compiled, qcompile.compile])
+def test_each_call_of_a_nested_region_runs_its_own_weights_quantized(wrap):
     class Block(nn.Linear):
         @torch.compiler.nested_compile_region
         def forward(self, x):
             return x + super().forward(x).view(-1, 2, 32).flatten(1).relu()
 
     model, x = nn.Sequential(*(Block(64, 64) for _ in range(3))).eval(), torch.randn(9, 64)
-    assert 0 < error(compiled(model)(x), model(x)) < INT8_ERROR
+    expected = model(x)
+    assert 0 < error(wrap(model)(x), expected) < INT8_ERROR
     assert len(rewritten(model)) == 3

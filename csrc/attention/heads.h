@@ -9,23 +9,28 @@ namespace {
 class HeadReader {
  public:
   HeadReader(const Heads& heads, const Frame& frame)
-      : count(heads.count),
-        size(heads.size),
-        padded(round_up(heads.size, 16)),
-        rows_(std::visit([&](const auto& source) { return frame.heads(source); }, heads.source)) {
-    if (heads.rotary) {
-      half_ = heads.rotary->size / 2;
-      cos_ = frame.heads(heads.rotary->cos);
-      sin_ = frame.heads(heads.rotary->sin);
+      : sequences(frame[heads.tensor].shape[0]),
+        count(frame[heads.tensor].shape[1]),
+        tokens(frame[heads.tensor].shape[2]),
+        size(frame[heads.tensor].shape[3]),
+        padded(round_up(size, 16)),
+        rows_(frame.heads(heads.tensor)),
+        interleaved_(heads.interleaved) {
+    if (heads.cos) {
+      half_ = frame[*heads.cos].shape[3] / 2;
+      cos_ = frame.heads(*heads.cos);
+      sin_ = frame.heads(*heads.sin);
     }
   }
 
+  const Index sequences;
   const Index count;
+  const Index tokens;
   const Index size;
   const Index padded;
 
   const HeadRows& rows() const { return rows_; }
-  bool turns() const { return half_ > 0; }
+  bool has_rotary() const { return half_ > 0; }
 
   // Fills `padded` floats.
   QCOMPILE_INLINE void operator()(Index sequence, Index head, Index token, float* to) const {
@@ -33,12 +38,22 @@ class HeadReader {
     // Heads are read one after the other, each in short runs that the CPU does not foresee.
     rows_.row(sequence, head + 1, token, size).prefetch();
     row.copy_to(to, padded);
-    if (turns())
-      turn(row, cos_.row(sequence, head, token, 0), sin_.row(sequence, head, token, 0), to);
+    if (!has_rotary()) return;
+    const Row cos = cos_.row(sequence, head, token, 2 * half_),
+              sin = sin_.row(sequence, head, token, 2 * half_);
+    interleaved_ ? rotate_neighbours(cos, sin, to) : rotate_halves(row, cos, sin, to);
   }
 
  private:
-  void turn(Row row, Row cos, Row sin, float* to) const {
+  void rotate_neighbours(Row cos, Row sin, float* values) const {
+    const Row row = Row::of(values, cos.size);
+    for (Index i = 0; i < row.size; i += kLanes) {
+      const Floats x = row.at(i), partners = swap_lanes<1>(x, EachLane{});
+      row.set(i, x * cos.at(i) + ((lane_numbers() & 1) != 0 ? partners : -partners) * sin.at(i));
+    }
+  }
+
+  void rotate_halves(Row row, Row cos, Row sin, float* to) const {
     const Index half = half_;
     const auto halves = [half](Row whole) {
       return std::pair{whole.slice(0, half), whole.slice(half, half)};
@@ -54,20 +69,22 @@ class HeadReader {
   }
 
   HeadRows rows_;
+  bool interleaved_;
   Index half_ = 0;
   HeadRows cos_ = {};
   HeadRows sin_ = {};
 };
 
-void run_step(const RotaryStep& step, const Frame& frame) {
+void run_step(const Rotary& step, const Frame& frame) {
   const HeadReader input(step.input, frame);
+  const HeadRows output = frame.heads(step.output);
   Workspace workspace;
   float* values = workspace.take<float>(input.padded);
-  const Range tokens = frame.team.share(frame.tokens());
-  for (Index token = tokens.begin; token < tokens.end; ++token) {
+  const Range tasks = frame.team.share(input.sequences * input.tokens);
+  for (Index task = tasks.begin; task < tasks.end; ++task) {
     for (Index head = 0; head < input.count; ++head) {
-      input(token / frame.length, head, token % frame.length, values);
-      frame.row(step.output, token).slice(head * input.size, input.size).copy_from(values);
+      input(task / input.tokens, head, task % input.tokens, values);
+      output.row(task / input.tokens, head, task % input.tokens, input.size).copy_from(values);
     }
   }
 }

@@ -10,21 +10,21 @@ namespace {
 // The query heads that share a key head are rows of one product, in token order.
 template <class Source>
 struct AttentionJob {
-  AttentionJob(const AttentionStep& step, const Source& source, const Frame& frame)
+  AttentionJob(const Attention& step, const Source& source, const Frame& frame)
       : step(step),
         source(source),
         frame(frame),
         queries(step.query, frame),
         key_length(frame.number(step.key_length)),
-        mask(step.masking, key_length, source.lengths(), frame),
+        mask(step.masking, key_length, source.lengths(), queries.tokens, frame),
         group(queries.count / source.heads()),
-        rows(frame.length * group),
+        rows(queries.tokens * group),
         depth(queries.padded),
         value_size(source.size(kValue)),
         width(round_up(value_size, kPanelWidth)),
-        outputs(frame.heads(Columns{step.output, 0, value_size})) {}
+        outputs(frame.heads(step.output)) {}
 
-  const AttentionStep& step;
+  const Attention& step;
   const Source& source;
   const Frame& frame;
   const HeadReader queries;
@@ -46,7 +46,7 @@ struct AttentionJob {
   // `unit` counts key heads across sequences.
   Index sequence_of(Index unit) const { return unit / source.heads(); }
   Index head_of(Index unit) const { return unit % source.heads(); }
-  Index units() const { return frame.sequences * source.heads(); }
+  Index units() const { return queries.sequences * source.heads(); }
   Range run_at(Index sequence, Index key) const {
     return {key, std::min(key + kPanelWidth, mask.length(sequence))};
   }
@@ -68,7 +68,8 @@ struct AttentionJob {
     return outputs.row(query.sequence, query.head, query.token, value_size);
   }
 
-  QCOMPILE_INLINE void finish(const Query& query, const Gathered& gathered) const {
+  QCOMPILE_INLINE void finish(const Query& query, Gathered& gathered) const {
+    if (step.sinks) gathered.add_sink(frame.vector(*step.sinks).at(query.head)[0], width);
     gathered.finish(output_of(query), step.masking.nan_if_empty);
   }
 };

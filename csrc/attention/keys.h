@@ -21,11 +21,12 @@ class DenseSource {
   Index size(Side side) const { return readers_[side].size; }
   Type type(Side side) const { return readers_[side].rows().type; }
   const std::int32_t* lengths() const { return nullptr; }
+  void check(Index) const {}
   bool rotated(Index, Index) const { return false; }
 
   bool has_runs(Index, Index) const {
     return std::all_of(readers_, readers_ + 2, [](const HeadReader& reader) {
-      return !reader.turns() && is_whole_slabs(reader.size);
+      return !reader.has_rotary() && is_whole_slabs(reader.size);
     });
   }
 

@@ -15,16 +15,27 @@ struct MaskRow {
   Row bias;  // Null data for none, as is `keep`.
   const char* keep;
   float fill;
-  Index end;  // Keys from here on are in the future or do not exist.
+  Index end;     // Keys from here on are in the future or do not exist.
+  Range window;  // The keys outside this get `fill` too.
 
   QCOMPILE_INLINE Floats apply(Floats scores, Index key) const {
     if (bias.data) scores += bias.at(key);
     if (keep) scores = load<Int8>(keep + key, end - key) != 0.f ? scores : splat(fill);
+    if (key < window.begin || key + kLanes > window.end) {
+      const Ints keys = lane_numbers() + int(key);
+      scores = (keys >= int(window.begin)) & (keys < int(window.end)) ? scores : splat(fill);
+    }
     if (key + kLanes > end) scores = lane_numbers() < int(end - key) ? scores : splat(-kInfinity);
     return scores;
   }
 
-  // Gives `body` an `apply` for whole vectors before `end`, with no branch for the usual masks.
+  // The whole vectors of some keys that lie inside the window, which ends no later than `end`.
+  QCOMPILE_INLINE Range interior(Range keys) const {
+    const Index first = std::clamp(round_up(window.begin, kLanes), keys.begin, keys.end);
+    return {first, std::clamp(window.end / kLanes * kLanes, first, keys.end)};
+  }
+
+  // Gives `body` an `apply` for the interior, with no branch for the usual masks.
   template <class Body>
   QCOMPILE_INLINE void specialize(Body body) const {
     if (!bias.data && !keep) return body([](Floats scores, Index) { return scores; });
@@ -42,8 +53,9 @@ struct MaskRow {
   // The keys that can have weight, in whole vectors.
   QCOMPILE_INLINE Range span() const {
     const Range all{0, round_up(end, kLanes)};
-    if (!bias.data && !keep) return all;
     Range span = all;
+    if (fill <= kNegligible) span = {window.begin / kLanes * kLanes, round_up(window.end, kLanes)};
+    if (!bias.data && !keep && window.size() > 0) return span;
     while (span.size() > 0 && !any(above(kNegligible, span.end - kLanes))) span.end -= kLanes;
     // With every key lowered, softmax weighs them against each other.
     if (span.size() == 0) return all;
@@ -55,11 +67,16 @@ struct MaskRow {
 class Mask {
  public:
   // `lengths`, if not null, has each sequence's own count of keys.
-  Mask(const Masking& masking, Index key_length, const std::int32_t* lengths, const Frame& frame)
+  Mask(const Masking& masking, Index key_length, const std::int32_t* lengths, Index queries,
+       const Frame& frame)
       : masking_(masking),
         key_length_(key_length),
         lengths_(lengths),
-        queries_(frame.length),
+        queries_(queries),
+        first_(masking.window && masking.window->first ? frame.number(*masking.window->first)
+                                                       : -queries),
+        last_(masking.window && masking.window->last ? frame.number(*masking.window->last)
+                                                     : key_length),
         bias_(masking.bias ? frame.heads(*masking.bias) : HeadRows{}),
         keep_(masking.keep ? frame.heads(*masking.keep) : HeadRows{}) {}
 
@@ -71,8 +88,12 @@ class Mask {
     Index end = length(sequence);
     if (masking_.causal == Causal::from_start) end = std::min(token + 1, end);
     if (masking_.causal == Causal::from_end) end -= queries_ - 1 - token;
-    return {bias_.row(sequence, head, token, key_length_), keep_.row(sequence, head, token, 0).data,
-            masking_.fill, end};
+    const Index first = std::clamp<Index>(token + first_, 0, end);
+    return {bias_.row(sequence, head, token, key_length_),
+            keep_.row(sequence, head, token, 0).data,
+            masking_.fill,
+            end,
+            {first, std::clamp(token + last_ + 1, first, end)}};
   }
 
   bool same_for_all_heads() const { return bias_.head_stride == 0 && keep_.head_stride == 0; }
@@ -80,8 +101,8 @@ class Mask {
   // Sets `shared` to -1 for each key that no query of these heads masks, and returns their count.
   // Gives up, returning 0, once the count is down to 1.
   Index find_shared_keys(Index sequence, Range heads, std::int32_t* shared) const {
-    const bool same_for_all_queries =
-        masking_.causal == Causal::no && bias_.token_stride == 0 && keep_.token_stride == 0;
+    const bool same_for_all_queries = masking_.causal == Causal::no && !masking_.window &&
+                                      bias_.token_stride == 0 && keep_.token_stride == 0;
     if (same_for_all_heads()) heads.end = heads.begin + 1;
     std::fill_n(shared, round_up(key_length_, kLanes), -1);
     Index count = 0;
@@ -106,6 +127,8 @@ class Mask {
   Index key_length_;
   const std::int32_t* lengths_;
   Index queries_;
+  Index first_;
+  Index last_;
   HeadRows bias_;
   HeadRows keep_;
 };

@@ -32,9 +32,11 @@ class PrefillAttention {
     Index packed = -1;
     team.deal(units * parts, [&](Index task) {
       const Index unit = task / parts;
+      if (job_.frame.watchdog.is_set()) return;
       if (std::exchange(packed, unit) != unit)
         pack_head(job_.sequence_of(unit), job_.head_of(unit));
-      for (Index block = task % parts; block < blocks; block += parts) {
+      for (Index block = task % parts; block < blocks && !job_.frame.is_interrupted();
+           block += parts) {
         attend(unit, {block * kBlock, std::min((block + 1) * kBlock, job_.rows)});
       }
     });
@@ -53,7 +55,8 @@ class PrefillAttention {
       job_.source.read_run(kValue, sequence, head, job_.run_at(sequence, key), staged_);
       values_.set_run(key, staged_);
     }
-    if (job_.step.quantized && job_.step.soft_cap == 0) center_keys(sequence, head);
+    if (job_.step.quantized && job_.step.soft_cap == 0 && !job_.step.sinks)
+      center_keys(sequence, head);
     keys_.pack(end);
   }
 
@@ -65,7 +68,8 @@ class PrefillAttention {
   // Softmax ignores what all keys have in common, and rounding is finer without it. The mean is
   // over the keys that every query sees, so neither padding nor the future reaches a result.
   void center_keys(Index sequence, Index head) {
-    if (job_.step.masking.keep && job_.step.masking.fill > kMasked) return;
+    const Masking& masking = job_.step.masking;
+    if ((masking.keep || masking.window) && masking.fill > kMasked) return;
     if (sequence != shared_sequence_ || !job_.mask.same_for_all_heads()) {
       shared_count_ = job_.mask.find_shared_keys(
           sequence, {head * job_.group, (head + 1) * job_.group}, shared_);

@@ -22,7 +22,7 @@ class KeyPanels {
     float factor;  // What the query's sums still need.
   };
 
-  KeyPanels(const AttentionStep& step, Index keys, Index depth, Workspace& workspace)
+  KeyPanels(const Attention& step, Index keys, Index depth, Workspace& workspace)
       : step_(step),
         depth_(depth),
         rows_(workspace.take<float>(keys * depth)),
@@ -124,7 +124,7 @@ class KeyPanels {
     }
   }
 
-  const AttentionStep& step_;
+  const Attention& step_;
   const Index depth_;
   float* const rows_;
   float* const grains_;

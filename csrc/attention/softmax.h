@@ -32,6 +32,12 @@ struct Gathered {
     peak = higher;
   }
 
+  // One more key, whose value is zero.
+  void add_sink(float score, Index width) {
+    raise_peak(std::max(peak, score), width);
+    total += exp(splat(score - peak))[0];
+  }
+
   void merge(Gathered& other, Index width) {
     const float higher = std::max(peak, other.peak);
     raise_peak(higher, width);
@@ -103,12 +109,13 @@ class SoftmaxTile {
       }
     };
     const float cap = soft_cap_;
-    const Index whole =
-        cap != 0 ? keys.begin : std::clamp(mask.end / kLanes * kLanes, keys.begin, keys.end);
-    mask.specialize([&](auto apply) { finish({keys.begin, whole}, apply); });
-    finish({whole, keys.end}, [&](Floats x, Index key) {
-      return mask.apply(cap != 0 ? tanh(x / cap) * cap : x, key);
-    });
+    const Range interior = cap != 0 ? Range{keys.begin, keys.begin} : mask.interior(keys);
+    mask.specialize([&](auto apply) { finish(interior, apply); });
+    for (const Range edge : {Range{keys.begin, interior.begin}, Range{interior.end, keys.end}}) {
+      finish(edge, [&](Floats x, Index key) {
+        return mask.apply(cap != 0 ? tanh(x / cap) * cap : x, key);
+      });
+    }
     gathered.raise_peak(max_lanes(peaks), width);
 
     const float shift = gathered.peak == -kInfinity ? 0.f : gathered.peak;

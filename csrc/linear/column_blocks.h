@@ -14,7 +14,7 @@ using TileRow = Batch<kTileVectors>;
 QCOMPILE_INLINE TileRow bias_of(const Product& product, Range panels, const Frame& frame) {
   return TileRow::of([&](int v) {
     const Index column = panels.begin * kPanelWidth + v * kLanes;
-    return product.bias ? frame.parameter(*product.bias).at(column) : Floats{};
+    return product.bias ? frame.vector(*product.bias).at(column) : Floats{};
   });
 }
 
@@ -48,7 +48,7 @@ class Int8Block {
       : input_(input),
         codes_(codes),
         count_(panels.size()),
-        panels_(frame.address(product.panels) + panels.begin * int8_panel_size(input.depth)),
+        panels_(frame.address(product.weight) + panels.begin * int8_panel_size(input.depth)),
         ahead_(ahead),
         ahead_step_(ceil_div(kLine, input.group_count)),
         bias_(bias_of(product, panels, frame)) {
@@ -99,7 +99,7 @@ class GroupedBlock {
         codes_(codes),
         layout_(*input.grouped),
         count_(panels.size()),
-        panels_(frame.address(product.panels) + panels.begin * layout_.panel_size),
+        panels_(frame.address(product.weight) + panels.begin * layout_.panel_size),
         ahead_(ahead),
         ahead_step_(ceil_div(kLine, input.group_count)),
         bias_(bias_of(product, panels, frame)),

@@ -12,9 +12,11 @@ namespace {
 template <bool kPlain>
 class TileColumns {
  public:
-  TileColumns(Row first, Range columns)
-      : first_(first.slice(columns.begin, std::min(columns.end, first.size) - columns.begin)),
-        stride_(first.size * size_of(first.type)) {}
+  TileColumns(const Frame& frame, View matrix, Index first_token, Range columns)
+      : first_(frame.row(matrix, first_token)
+                   .slice(columns.begin,
+                          std::min(columns.end, frame[matrix].shape[1]) - columns.begin)),
+        stride_(frame[matrix].strides[0]) {}
 
   QCOMPILE_INLINE Row operator[](Index token) const {
     return {first_.data + token * stride_, kPlain ? Type::float32 : first_.type,
@@ -42,9 +44,9 @@ void run_columns(const Branch& branch, Range panels, Ahead ahead, const Quantize
   std::optional<Block> gate;
   if (branch.gate) gate.emplace(*branch.gate, panels, ahead.gate, input, gate_input.codes, frame);
   const Range columns{panels.begin * kPanelWidth, panels.end * kPanelWidth};
-  const TileColumns<kPlain> output(frame.row(branch.output, input.first_token), columns);
-  const TileColumns<kPlain> residual(
-      frame.row(branch.residual.value_or(branch.output), input.first_token), columns);
+  const TileColumns<kPlain> output(frame, branch.output, input.first_token, columns);
+  const TileColumns<kPlain> residual(frame, branch.residual.value_or(branch.output),
+                                     input.first_token, columns);
   const bool gated = gate.has_value(), has_residual = branch.residual.has_value();
   const Activation activation = branch.activation;
 
@@ -97,35 +99,38 @@ int token_parts(Index tokens, Index columns, int threads) {
 // One thread's part of a step: some tokens, and a run of the panels of all branches end to end.
 class LinearShare {
  public:
-  LinearShare(const LinearStep& step, const Frame& frame) : step_(step), frame_(frame) {
+  LinearShare(const Linear& step, const Frame& frame) : step_(step), frame_(frame) {
     Index count = 0;
     for (const Branch& branch : step.branches) count += panel_count(branch);
     const Team& team = frame.team;
-    const int parts = token_parts(frame.tokens(), count * kPanelWidth, team.size);
-    tokens_ = Range{0, frame.tokens()}.part(team.index % parts, parts);
+    const int parts = token_parts(frame[step.input].shape[0], count * kPanelWidth, team.size);
+    tokens_ = Range{0, frame[step.input].shape[0]}.part(team.index % parts, parts);
     panels_ = Range{0, count}.part(team.index / parts, team.size / parts);
     stores_normed_ = step.normed && team.index < parts;
     panel_size_ = panel_size_of(step);
   }
 
-  Ahead first_weights() const { return weights_of(first_block(panels_)); }
-
-  // A step starts by reading these, and would wait for memory once for each.
-  void prefetch_headers() const {
-    if (!step_.format.conditioned) return;
-    for_each_product(step_, [&](const Product& product, Index panels) {
-      __builtin_prefetch(frame_.address(product.panels) + panels * panel_size_, 0, 2);
-    });
+  // For the step before this one. This step starts by reading its weights' headers, and would wait
+  // for memory once for each.
+  Ahead prepare() const {
+    if (step_.format.conditioned) {
+      for_each_product(step_, [&](const Product& product, Index panels) {
+        __builtin_prefetch(frame_.address(product.weight) + panels * panel_size_, 0, 2);
+      });
+    }
+    return first_weights();
   }
 
   // `after` is what this thread reads in the next linear step. Ends with a barrier.
   void run(Ahead after) const {
     // A block's codes share the L2 cache with two blocks of columns.
-    const Index capacity = std::clamp<Index>((384 << 10) / step_.input.width, 48, 192);
+    const Index capacity = std::clamp<Index>((384 << 10) / step_.inputs, 48, 192);
     const Index passes = ceil_div(tokens_.size(), capacity);
     Workspace workspace;
     QuantizedTokens input(step_, frame_, ceil_div(tokens_.size(), passes), workspace);
     for (Index pass = 0; pass < passes; ++pass) {
+      // The last pass has the barrier, and offers its work to the others.
+      if (pass + 1 < passes && frame_.is_interrupted()) continue;
       input.quantize(tokens_.part(pass, passes), stores_normed_);
       Work work{Queue(panels_, shares_work()), input};
       if (pass + 1 < passes) {
@@ -137,6 +142,9 @@ class LinearShare {
   }
 
  private:
+  // Even a vocabulary's weights take one pass, which on one slow core can last a second.
+  static constexpr Index kPanelsPerPoll = 256;
+
   struct Work {
     Queue panels;
     const QuantizedTokens& input;
@@ -147,18 +155,23 @@ class LinearShare {
     Range panels;
   };
 
+  Ahead first_weights() const { return weights_of(first_block(panels_)); }
+
   void run_own(Work& work, Ahead after) const {
     const auto front = [&](Range left) {
       return Range{left.begin, left.begin + first_block(left).panels.size()};
     };
     for (Range piece; (piece = work.panels.take(front)).size() > 0;) {
+      if (piece.end % kPanelsPerPoll < piece.size() && frame_.is_interrupted()) return;
       const Range rest{piece.end, panels_.end};
       multiply(piece, rest.size() > 0 ? weights_of(first_block(rest)) : after, work.input);
     }
   }
 
   // Memory is the limit for one tile of tokens, and all threads wait for it alike.
-  bool shares_work() const { return frame_.team.size > 1 && frame_.tokens() > kTileRows; }
+  bool shares_work() const {
+    return frame_.team.size > 1 && frame_[step_.input].shape[0] > kTileRows;
+  }
 
   void run_together(Work& work, Ahead after) const {
     const Team& team = frame_.team;
@@ -192,7 +205,7 @@ class LinearShare {
 
   Ahead weights_of(const ColumnBlock& block) const {
     const auto start = [&](const Product& product) {
-      return frame_.address(product.panels) + block.panels.begin * panel_size_;
+      return frame_.address(product.weight) + block.panels.begin * panel_size_;
     };
     const char* const product = start(block.branch.product);
     return {product,
@@ -201,16 +214,15 @@ class LinearShare {
 
   void multiply(Range piece, Ahead ahead, const QuantizedTokens& input) const {
     const auto [branch, panels] = first_block(piece);
-    const bool plain = branch.output.type == Type::float32 &&
-                       branch.residual.value_or(branch.output).type == Type::float32 &&
-                       panels.size() == kTilePanels &&
-                       panels.end * kPanelWidth <= branch.output.width;
+    const bool plain = frame_[branch.output].type == Type::float32 &&
+                       frame_[branch.residual.value_or(branch.output)].type == Type::float32 &&
+                       panels.size() == kTilePanels && panels.end * kPanelWidth <= branch.outputs;
     const auto run = input.grouped ? columns_kernel<GroupedBlock>(plain, input.has_directions)
                                    : columns_kernel<Int8Block>(plain, input.has_directions);
     run(branch, panels, ahead, input, frame_);
   }
 
-  const LinearStep& step_;
+  const Linear& step_;
   const Frame& frame_;
   Range tokens_;
   Range panels_;

@@ -8,18 +8,18 @@
 namespace qcompile {
 namespace {
 
-Index panel_count(const Branch& branch) { return ceil_div(branch.output.width, kPanelWidth); }
+Index panel_count(const Branch& branch) { return ceil_div(branch.outputs, kPanelWidth); }
 
 template <class Body>
-void for_each_product(const LinearStep& step, Body body) {
+void for_each_product(const Linear& step, Body body) {
   for (const Branch& branch : step.branches) {
     body(branch.product, panel_count(branch));
     if (branch.gate) body(*branch.gate, panel_count(branch));
   }
 }
 
-Index panel_size_of(const LinearStep& step) {
-  const Index depth = weight_depth(step.input.width);
+Index panel_size_of(const Linear& step) {
+  const Index depth = weight_depth(step.inputs);
   return step.format.codes == Codes::int8 ? int8_panel_size(depth)
                                           : GroupedLayout(step.format, depth).panel_size;
 }
@@ -49,8 +49,8 @@ class QuantizedTokens {
     Index rows;
   };
 
-  QuantizedTokens(const LinearStep& step, const Frame& frame, Index capacity, Workspace& workspace)
-      : depth(weight_depth(step.input.width)),
+  QuantizedTokens(const Linear& step, const Frame& frame, Index capacity, Workspace& workspace)
+      : depth(weight_depth(step.inputs)),
         grouped(step.format.codes == Codes::int8
                     ? std::nullopt
                     : std::make_optional<GroupedLayout>(step.format, depth)),
@@ -65,7 +65,7 @@ class QuantizedTokens {
         versions_(workspace.take<Version>(2 * step.branches.size())) {
     const Index panel_size = panel_size_of(step);
     for_each_product(step, [&](const Product& product, Index panels) {
-      const char* const header = frame.address(product.panels) + panels * panel_size;
+      const char* const header = frame.address(product.weight) + panels * panel_size;
       const auto conditioning =
           step.format.conditioned ? Conditioning(header, depth, panels) : Conditioning();
       has_directions |= conditioning.directions() > 0;
@@ -75,7 +75,7 @@ class QuantizedTokens {
           &product, conditioning, workspace.take<char>(2 * capacity * stride),
           workspace.take<Token>(capacity), workspace.take<float[kMostDirections]>(capacity)};
     });
-    if (step.norm) normalize_.emplace(*step.norm, step.input.width, frame, workspace);
+    if (step.norm) normalize_.emplace(*step.norm, step.inputs, frame, workspace);
   }
 
   void quantize(Range range, bool store_normed) {
@@ -171,12 +171,12 @@ class QuantizedTokens {
   void reorder(const float* values, float* to) const {
     const Branch& first = step_.branches.front();
     const char* order =
-        frame_.address(first.product.panels) + panel_count(first) * grouped->panel_size;
-    for (Index i = 0; i < step_.input.width; ++i)
+        frame_.address(first.product.weight) + panel_count(first) * grouped->panel_size;
+    for (Index i = 0; i < step_.inputs; ++i)
       to[i] = values[std::min<Index>(read<std::uint32_t>(order + 4 * i), depth - 1)];
   }
 
-  const LinearStep& step_;
+  const Linear& step_;
   const Frame& frame_;
   float* const values_;
   float* const arranged_;

@@ -22,16 +22,16 @@ QCOMPILE_INLINE float sum_terms(Index size, Term term) {
 
 class Normalizer {
  public:
-  Normalizer(const Norm& norm, Index size, const Frame& frame, Workspace& workspace)
+  Normalizer(const Normalization& norm, Index size, const Frame& frame, Workspace& workspace)
       : norm_(norm),
         size_(size),
         weight_(workspace.take<float>(2 * round_up(size, kLanes))),
         bias_(weight_ + round_up(size, kLanes)) {
     for (Index i = 0; i < size; i += kLanes) {
       const Floats weight =
-          norm.weight ? frame.parameter(*norm.weight).at(i) + norm.weight_offset : splat(1.f);
+          norm.weight ? frame.vector(*norm.weight).at(i) + norm.weight_offset : splat(1.f);
       write(weight_ + i, lane_numbers() < int(size - i) ? weight : Floats{});
-      write(bias_ + i, norm.bias ? frame.parameter(*norm.bias).at(i) : Floats{});
+      write(bias_ + i, norm.bias ? frame.vector(*norm.bias).at(i) : Floats{});
     }
   }
 
@@ -50,23 +50,34 @@ class Normalizer {
   }
 
  private:
-  const Norm& norm_;
+  const Normalization& norm_;
   Index size_;
   float* weight_;
   float* bias_;
 };
 
-void run_step(const NormStep& step, const Frame& frame) {
+void run_step(const Norm& step, const Frame& frame) {
+  const Index groups = frame[step.input].shape[1], size = frame[step.input].shape[2];
+  const Range runs = frame.team.share(frame[step.input].shape[0] * groups);
+  if (runs.size() == 0) return;
   Workspace workspace;
-  const Index padded = round_up(step.size, kLanes);
-  const Normalizer normalize(step.norm, step.size, frame, workspace);
+  const Index padded = round_up(size, kLanes);
+  const Normalizer normalize(step.norm, size, frame, workspace);
   float* values = workspace.take<float>(padded);
-  const Row input = frame.row(step.input, 0), output = frame.row(step.output, 0);
-  const Range runs = frame.team.share(frame.tokens() * (step.input.width / step.size));
+  const HeadRows input = frame.heads(step.input), output = frame.heads(step.output),
+                 residual = frame.heads(step.residual.value_or(step.input));
   for (Index run = runs.begin; run < runs.end; ++run) {
-    input.slice(run * step.size, step.size).copy_to(values, padded);
+    const auto row = [&](const HeadRows& rows) {
+      return rows.row(run / groups, run % groups, 0, size);
+    };
+    row(input).copy_to(values, padded);
     normalize(values);
-    output.slice(run * step.size, step.size).copy_from(values);
+    if (step.residual) {
+      const Row added = row(residual);
+      for (Index i = 0; i < size; i += kLanes)
+        write(values + i, read<Floats>(values + i) + added.at(i));
+    }
+    row(output).copy_from(values);
   }
 }
 

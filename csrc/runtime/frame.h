@@ -2,13 +2,25 @@
 #pragma once
 
 #include "runtime/team.h"
+#include "runtime/watchdog.h"
 #include "runtime/workspace.h"
 #include "simd/elements.h"
 
 namespace qcompile {
 namespace {
 
-// The rows of a [sequence, head, token, :] tensor. Strides are in bytes.
+constexpr int kMostDimensions = 6;
+
+// A layout with a call's sizes. The offset and the strides are in bytes.
+struct Geometry {
+  Type type;
+  int rank;
+  Index offset;
+  Index shape[kMostDimensions];
+  Index strides[kMostDimensions];
+};
+
+// The rows of a [sequence, head, token, :] tensor.
 struct HeadRows {
   char* data;
   Type type;
@@ -22,56 +34,38 @@ struct HeadRows {
   }
 };
 
-// Sequences and tokens count from the frame's first one.
-class Frame {
- public:
-  Frame(const Call& call, Range sequences, float* scratch, Team team)
-      : team(team),
-        sequences(sequences.size()),
-        length(call.length),
-        call_(call),
-        first_sequence_(sequences.begin),
-        scratch_(scratch) {}
+struct Frame {
+  Team team;
+  Watchdog& watchdog;
+  const Index* polynomials;
+  const Geometry* geometries;
+  const std::uintptr_t* addresses;
 
-  const Team team;
-  const Index sequences;
-  const Index length;
-
-  Index tokens() const { return sequences * length; }
-  Index first_sequence() const { return first_sequence_; }
-  Index number(Index place) const { return call_.numbers[place]; }
+  Index number(Size size) const { return size.constant + polynomials[size.polynomial]; }
+  const Geometry& operator[](View view) const { return geometries[view.layout]; }
 
   template <class Value = char>
-  Value* address(Index place) const {
-    return reinterpret_cast<Value*>(call_.addresses[place]);
+  Value* address(View view) const {
+    return reinterpret_cast<Value*>(addresses[view.value] + (*this)[view].offset);
   }
 
-  Row parameter(const Rows& rows) const { return {address(rows.place), rows.type, rows.width}; }
-
-  Row row(const Rows& rows, Index token) const {
-    if (rows.scratch)
-      return Row::of(scratch_ + rows.place * tokens() + token * rows.width, rows.width);
-    return parameter(rows).slice((first_sequence_ * length + token) * rows.width, rows.width);
+  Row vector(View view) const {
+    return {address(view), (*this)[view].type, (*this)[view].shape[0]};
   }
 
-  HeadRows heads(const Strided& tensor) const {
-    const Index size = size_of(tensor.type);
-    const Index* strides = &call_.numbers[tensor.strides];
-    return {address(tensor.place) + first_sequence_ * strides[0] * size, tensor.type,
-            strides[0] * size, strides[1] * size, strides[2] * size};
+  Row row(View matrix, Index index) const {
+    const Geometry& geometry = (*this)[matrix];
+    return {address(matrix) + index * geometry.strides[0], geometry.type, geometry.shape[1]};
   }
 
-  HeadRows heads(const Columns& columns) const {
-    const Rows& rows = columns.rows;
-    const Index size = size_of(rows.type);
-    return {row(rows, 0).data + columns.offset * size, rows.type, length * rows.width * size,
-            columns.head_stride * size, rows.width * size};
+  HeadRows heads(View view) const {
+    const Geometry& geometry = (*this)[view];
+    return {address(view), geometry.type, geometry.strides[0], geometry.strides[1],
+            geometry.strides[2]};
   }
 
- private:
-  const Call& call_;
-  Index first_sequence_;
-  float* scratch_;
+  // A long step asks this between its pieces, and skips them once it is true.
+  bool is_interrupted() const { return watchdog.poll(); }
 };
 
 }  // namespace

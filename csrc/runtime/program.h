@@ -1,121 +1,174 @@
 // Runs a program's steps in one parallel region.
 #pragma once
 
-#include "attention/decode.h"
-#include "attention/prefill.h"
-#include "linear/linear.h"
+#include "attention/attend.h"
+#include "linear/experts.h"
+#include "linear/float_linear.h"
+#include "rows/elementwise.h"
+#include "rows/indexing.h"
+#include "rows/reductions.h"
 
 namespace qcompile {
 namespace {
 
-template <class Source>
-void attend(const AttentionStep& step, const Source& source, const Frame& frame) {
-  const AttentionJob<Source> job(step, source, frame);
-  Workspace workspace;
-  // Packing the keys pays only once they serve more than a tile of queries.
-  if (frame.length == 1 || job.rows <= kTileRows)
-    return DecodeAttention<Source>(job, workspace).run();
-  if (step.quantized) return PrefillAttention<HalfDot, Source>(job, workspace).run();
-  PrefillAttention<Float32Dot, Source>(job, workspace).run();
-}
+// A schedule's sizes and addresses, for a block of a call's sequences or for all of them.
+class Placement {
+ public:
+  Placement(const Schedule& schedule, const Call& call, Workspace& workspace)
+      : schedule_(schedule),
+        call_(call),
+        polynomials_(workspace.take<Index>(schedule.polynomials.size())),
+        geometries_(workspace.take<Geometry>(schedule.layouts.size())),
+        addresses_(workspace.take<std::uintptr_t>(schedule.given + schedule.team_bytes.size() +
+                                                  schedule.block_bytes.size())) {
+    std::copy(call.addresses.begin(), call.addresses.end(), addresses_);
+    evaluate(0);
+  }
 
-void run_step(const AttentionStep& step, const Frame& frame) {
-  std::visit([&](const auto& keys) { attend(step, source_of(keys, frame), frame); }, step.keys);
-}
+  Index operator()(Size size) const { return size.constant + polynomials_[size.polynomial]; }
 
-// After the last linear step comes the first, for the next block of sequences or the next call.
-Ahead weights_after(const Step& step, const Program& program, const Frame& frame) {
-  for (const Step* next = &step;;) {
-    next = next == &program.steps.back() ? &program.steps.front() : next + 1;
-    if (const auto* linear = std::get_if<LinearStep>(next)) {
-      const LinearShare share(*linear, frame);
-      share.prefetch_headers();
-      return share.first_weights();
+  // Returns whether every view has elements.
+  bool select(Range sequences) {
+    evaluate(sequences.size());
+    bool is_full = true;
+    Geometry* geometry = geometries_;
+    for (const Layout& layout : schedule_.layouts) {
+      const Index size = size_of(layout.type);
+      geometry->type = layout.type;
+      geometry->rank = layout.shape.size();
+      geometry->offset =
+          ((*this)(layout.offset) + sequences.begin * (*this)(layout.advance)) * size;
+      for (int dim = 0; dim < geometry->rank; ++dim) {
+        is_full &= (geometry->shape[dim] = (*this)(layout.shape[dim])) > 0;
+        geometry->strides[dim] = (*this)(layout.strides[dim]) * size;
+      }
+      ++geometry;
     }
+    return is_full;
+  }
+
+  void allocate_for_team(Workspace& workspace) {
+    allocate(schedule_.team_bytes, schedule_.given, workspace);
+  }
+  void allocate_for_block(Workspace& workspace) {
+    allocate(schedule_.block_bytes, first_of_block(), workspace);
+  }
+  void join(const Placement& team) { std::copy_n(team.addresses_, first_of_block(), addresses_); }
+
+  Frame frame(Team team, Watchdog& watchdog) const {
+    return {team, watchdog, polynomials_, geometries_, addresses_};
+  }
+
+ private:
+  Index first_of_block() const { return schedule_.given + schedule_.team_bytes.size(); }
+
+  // Unsigned, since an estimate of work may overflow.
+  void evaluate(Index sequences) {
+    Index* value = polynomials_;
+    for (const auto& terms : schedule_.polynomials) {
+      std::uint64_t sum = 0;
+      for (const auto& term : terms) {
+        std::uint64_t product = term[0];
+        for (std::size_t i = 1; i < term.size(); ++i)
+          product *= term[i] < schedule_.symbols ? call_.symbols[term[i]] : sequences;
+        sum += product;
+      }
+      *value++ = sum;
+    }
+  }
+
+  void allocate(const std::vector<Size>& sizes, Index first, Workspace& workspace) {
+    Index total = 0;
+    for (const Size size : sizes) total += round_up((*this)(size), kCacheLine);
+    auto next = reinterpret_cast<std::uintptr_t>(workspace.take<char>(total));
+    for (const Size size : sizes)
+      addresses_[first++] = std::exchange(next, next + round_up((*this)(size), kCacheLine));
+  }
+
+  const Schedule& schedule_;
+  const Call& call_;
+  Index* const polynomials_;
+  Geometry* const geometries_;
+  std::uintptr_t* const addresses_;
+};
+
+// After a phase's last linear step comes its first, for the next block or the next call.
+Ahead weights_after(const Step& step, const Phase& phase, const Frame& frame) {
+  for (const Step* next = &step;;) {
+    next = next == &phase.steps.back() ? &phase.steps.front() : next + 1;
+    if (const auto* linear = std::get_if<Linear>(next))
+      return LinearShare(*linear, frame).prepare();
   }
 }
 
-void run_steps(const Program& program, const Frame& frame) {
-  for (const Step& step : program.steps) {
+void run_steps(const Phase& phase, const Frame& frame, double* seconds) {
+  for (const Step& step : phase.steps) {
+    if (frame.is_interrupted()) throw Interrupted{};
+    const auto start = seconds ? Clock::now() : Clock::time_point{};
     const auto run = [&](const auto& kind) {
-      if constexpr (std::is_same_v<decltype(kind), const LinearStep&>) {
-        LinearShare(kind, frame).run(weights_after(step, program, frame));
+      if constexpr (std::is_same_v<decltype(kind), const Linear&>) {
+        LinearShare(kind, frame).run(weights_after(step, phase, frame));
       } else {
         run_step(kind, frame);
         frame.team.wait();
       }
     };
     std::visit(run, step);
+    if (seconds) *seconds++ += std::chrono::duration<double>(Clock::now() - start).count();
   }
 }
 
-// Sequences do not interact. With enough of them each thread takes whole ones through every step,
-// which needs no barrier and keeps the values in its cache. Returns how many such blocks to make,
-// or zero if the threads should share each step.
-Index independent_blocks(const Call& call) {
+// With enough sequences each thread takes whole ones through every step, which needs no barrier
+// and keeps the values in its cache. Returns how many such blocks to make, or zero if the threads
+// should share each step.
+Index independent_blocks(Index sequences, Index tokens, Index threads) {
   // Fewer tokens than this do not repay reading every weight; more fall out of the cache.
   constexpr Index kFewest = 96, kMost = 192;
-  const Index tokens = call.sequences * call.length, threads = call.threads;
-  const bool even = 10 * call.sequences >= 9 * round_up(call.sequences, threads);
+  const bool even = 10 * sequences >= 9 * round_up(sequences, threads);
   if (!even || tokens < kFewest * threads) return 0;
-  return std::min(round_up(ceil_div(tokens, kMost), threads), call.sequences);
+  return std::min(round_up(ceil_div(tokens, kMost), threads), sequences);
 }
 
-// Waking the other threads takes a few microseconds, as do this many multiplications on one.
-bool worth_threads(const Program& program, const Call& call) {
-  constexpr Index kWork = 1 << 20;
-  const Index tokens = call.sequences * call.length;
-  Index work = 0;
-  for (const Step& step : program.steps) {
-    if (const auto* linear = std::get_if<LinearStep>(&step)) {
-      for (const Branch& branch : linear->branches)
-        work += (tokens + 4) * linear->input.width * branch.output.width;
-    } else if (const auto* attention = std::get_if<AttentionStep>(&step)) {
-      work += 8 * (tokens + 4) * attention->output.width * call.numbers[attention->key_length];
-    } else {
-      work += tokens << 14;
-    }
-    if (work >= kWork) return true;
-  }
-  return false;
-}
+bool run(const Schedule& schedule, const Call& call) {
+  Workspace workspace;
+  Placement whole(schedule, call, workspace);
+  const Range sequences{0, whole(schedule.sequences)};
+  if (!whole.select(sequences)) return false;
+  // Waking the other threads takes a few microseconds, as do this many multiplications on one.
+  const int threads = std::uint64_t(whole(schedule.work)) >= 1 << 20 ? call.threads : 1;
+  const auto blocks_of = [&](const Phase& phase) {
+    return independent_blocks(sequences.size(), whole(phase.tokens), threads);
+  };
+  for (std::size_t i = 0; i < schedule.output_bytes.size(); ++i)
+    ask_for_huge_pages(reinterpret_cast<void*>(call.addresses[i]), whole(schedule.output_bytes[i]));
+  whole.allocate_for_team(workspace);
+  if (std::any_of(schedule.phases.begin(), schedule.phases.end(),
+                  [&](const Phase& phase) { return whole(phase.tokens) > 0 && !blocks_of(phase); }))
+    whole.allocate_for_block(workspace);
 
-void prepare_outputs(const Program& program, const Frame& frame) {
-  for (const Step& step : program.steps) {
-    const auto* linear = std::get_if<LinearStep>(&step);
-    for (std::size_t i = 0; linear && i < linear->branches.size(); ++i) {
-      const Rows& rows = linear->branches[i].output;
-      if (!rows.scratch)
-        ask_for_huge_pages(frame.address(rows.place),
-                           frame.tokens() * rows.width * size_of(rows.type));
-    }
-  }
-}
-
-void run(const Program& program, const Call& call) {
-  if (call.sequences == 0 || call.length == 0) return;
-  const int threads = worth_threads(program, call) ? call.threads : 1;
-  const Index per_sequence = call.length * program.scratch_width;
-  const Range sequences{0, call.sequences};
-  const Frame whole(call, sequences, nullptr, Team{});
-  check_pages(program, whole);
-  prepare_outputs(program, whole);
-
-  if (const Index blocks = independent_blocks(call)) {
-    std::atomic<Index> next{0};
-    run_team(threads, [&](const Team&) {
-      Workspace workspace;
-      float* scratch = workspace.take<float>(ceil_div(call.sequences, blocks) * per_sequence);
-      for (Index block = next++; block < blocks; block = next++) {
-        run_steps(program, Frame(call, sequences.part(block, blocks), scratch, Team{}));
+  Watchdog watchdog(call);
+  const auto run_block = [&](const Phase& phase, Range block, double* seconds) {
+    Workspace own;
+    Placement placement(schedule, call, own);
+    placement.select(block);
+    placement.join(whole);
+    placement.allocate_for_block(own);
+    run_steps(phase, placement.frame(Team{}, watchdog), seconds);
+  };
+  run_team(threads, [&](const Team& team) {
+    double* seconds = team.index == 0 ? call.seconds : nullptr;
+    for (const Phase& phase : schedule.phases) {
+      if (const Index blocks = blocks_of(phase)) {
+        team.deal(blocks, [&](Index i) { run_block(phase, sequences.part(i, blocks), seconds); });
+        team.wait([&] { watchdog.poll(); });
+      } else {
+        run_steps(phase, whole.frame(team, watchdog), seconds);
       }
-    });
-  } else {
-    Workspace workspace;
-    float* scratch = workspace.take<float>(call.sequences * per_sequence);
-    run_team(threads,
-             [&](const Team& team) { run_steps(program, Frame(call, sequences, scratch, team)); });
-  }
+      if (seconds) seconds += phase.steps.size();
+    }
+  });
+  if (watchdog.is_set()) throw Interrupted{};
+  return true;
 }
 
 }  // namespace

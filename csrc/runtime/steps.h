@@ -1,7 +1,5 @@
-// The work that Python hands to native code: a program of steps over numbered values.
-//
-// A program runs on `sequences` x `length` tokens. Most values are matrices with one row per token.
-// Python has checked every shape. Only the contents of a cache's table are checked again.
+// The native form of each kind of step. qcompile/program/steps/ defines them, and has checked every
+// shape. Only what a tensor's contents decide, such as an index, is checked here.
 #pragma once
 
 #include <cstdint>
@@ -9,77 +7,49 @@
 #include <variant>
 #include <vector>
 
+#include "runtime/fields.h"
+
 namespace qcompile {
 
 using Index = std::int64_t;
 
-enum class Type { float32, bfloat16, float16, boolean, int8, float8_e4m3fn, float8_e5m2 };
-enum class Activation { none, relu, gelu, gelu_tanh, silu, quick_gelu };
+QCOMPILE_ENUM(Type, float32, bfloat16, float16, boolean, int8, float8_e4m3fn, float8_e5m2, int32,
+              int64)
+QCOMPILE_ENUM(Activation, none, relu, gelu, gelu_tanh, silu, quick_gelu)
 
-// A contiguous matrix of one row per token, or a single row such as a bias.
-struct Rows {
-  Index place;  // Index into Call::addresses or, for scratch, the floats per token that lie before
-                // it.
-  bool scratch;
-  Type type;
-  Index width;
+// An integer that a call decides: `constant` plus one of the program's polynomials. The first of
+// those is zero.
+struct Size {
+  Index constant;
+  Index polynomial;
+  QCOMPILE_FIELDS(Size, constant, polynomial)
 };
 
-// A caller's [sequence, head, token, :] tensor whose last stride is 1.
-struct Strided {
-  Index place;
-  Type type;
-  Index strides;  // Index into Call::numbers of the first three strides.
+// Layers share their layouts, which keeps a deep program small enough to stay in the cache.
+struct View {
+  std::int32_t value;
+  std::int32_t layout;
+  QCOMPILE_FIELDS(View, value, layout)
 };
 
-// Columns of a matrix, read as [sequence, head, token, :].
-struct Columns {
-  Rows rows;
-  Index offset;
-  Index head_stride;
-};
-
-// Channel i turns with channel i + size / 2. Channels from `size` on pass through.
-struct Rotary {
-  Strided cos;
-  Strided sin;
-  Index size;
-};
-
-struct Heads {
-  std::variant<Columns, Strided> source;
-  Index count;
-  Index size;
-  std::optional<Rotary> rotary;
-};
-
-// One layer of a cache of [page, layer, key or value, head, token, channel]. 8-bit pages come with
-// float32 scales of the same shape less the last dimension.
-struct Pages {
-  Index data;
-  Index scales;
-  Index table;    // int32 [sequence, :] of page numbers.
-  Index lengths;  // int32 [sequence] of token counts, those that this call adds included.
-  // Index into Call::numbers of the page count, the page strides of data and scales, and the
-  // table's width.
-  Index sizes;
-  Type type;
-  Index layer;
-  Index layers;
-  Index heads;
-  Index page_size;
-  Index head_size;
+struct Normalization {
+  bool centered;
+  float epsilon;
+  float weight_offset;
+  std::optional<View> weight;
+  std::optional<View> bias;
+  QCOMPILE_FIELDS(Normalization, centered, epsilon, weight_offset, weight, bias)
 };
 
 struct Norm {
-  bool centered;  // LayerNorm if set, else RMSNorm.
-  float epsilon;
-  float weight_offset;  // Added to the weight: some models store it less one.
-  std::optional<Rows> weight;
-  std::optional<Rows> bias;
+  View input;
+  Normalization norm;
+  std::optional<View> residual;
+  View output;
+  QCOMPILE_FIELDS(Norm, input, norm, residual, output)
 };
 
-enum class Codes { int8, uint4, uint8, fp8 };
+QCOMPILE_ENUM(Codes, int8, uint4, uint8, fp8)
 
 // What a weight's bits mean, as in qcompile/formats/format.py. int8 has no groups or spans.
 struct Format {
@@ -90,109 +60,203 @@ struct Format {
   bool rotated;
   bool ordered;
   bool conditioned;
+  QCOMPILE_FIELDS(Format, codes, group, span, scale_type, rotated, ordered, conditioned)
 };
 
 struct Product {
-  Index panels;  // Index into Call::addresses of the packed weight.
-  std::optional<Rows> bias;
+  View weight;
+  std::optional<View> bias;
+  QCOMPILE_FIELDS(Product, weight, bias)
 };
 
-// output = activation(product) * gate + residual
 struct Branch {
   Product product;
   Activation activation;
   std::optional<Product> gate;
-  std::optional<Rows> residual;
-  Rows output;
+  std::optional<View> residual;
+  View output;
+  Index outputs;
+  QCOMPILE_FIELDS(Branch, product, activation, gate, residual, output, outputs)
 };
 
-struct LinearStep {
-  Rows input;
-  std::optional<Norm> norm;
-  std::optional<Rows> normed;
+struct Linear {
+  View input;
+  Index inputs;
+  std::optional<Normalization> norm;
+  std::optional<View> normed;
   std::vector<Branch> branches;
   Format format;
   // A token whose peak is this many times its root mean square gets 16 bits. Zero means all, and
   // is the only value that grouped formats heed.
   float wide_peak;
+  QCOMPILE_FIELDS(Linear, input, inputs, norm, normed, branches, format, wide_peak)
 };
 
-struct NormStep {
-  Rows input;
-  Norm norm;
-  Index size;  // Each run of this many channels is normalized on its own.
-  Rows output;
+struct Experts {
+  View input;
+  View weights;
+  View ends;
+  View output;
+  Format format;
+  float wide_peak;
+  QCOMPILE_FIELDS(Experts, input, weights, ends, output, format, wide_peak)
 };
 
-struct RotaryStep {
-  Heads input;
-  Rows output;
+struct FloatLinear {
+  View input;
+  Product product;
+  View output;
+  QCOMPILE_FIELDS(FloatLinear, input, product, output)
 };
 
-struct AppendStep {
-  Heads key;
-  Heads value;
-  Pages pages;
+struct Heads {
+  View tensor;
+  std::optional<View> cos;
+  std::optional<View> sin;
+  bool interleaved;
+  QCOMPILE_FIELDS(Heads, tensor, cos, sin, interleaved)
 };
 
 struct DenseKeys {
   Heads key;
   Heads value;
+  QCOMPILE_FIELDS(DenseKeys, key, value)
+};
+
+struct Pages {
+  View pages;  // [page, layer, key or value, head, token, channel]
+  std::optional<View> scales;
+  View table;
+  View lengths;
+  Index layer;
+  QCOMPILE_FIELDS(Pages, pages, scales, table, lengths, layer)
+};
+
+struct Window {
+  std::optional<Size> first;
+  std::optional<Size> last;
+  QCOMPILE_FIELDS(Window, first, last)
 };
 
 // Whether the first query lines up with the first key, or the last with the last.
-enum class Causal { no, from_start, from_end };
+QCOMPILE_ENUM(Causal, no, from_start, from_end)
 
 struct Masking {
-  std::optional<Strided> bias;
-  std::optional<Strided> keep;  // Boolean. Where false, the score becomes `fill`.
+  std::optional<View> bias;
+  std::optional<View> keep;
+  std::optional<Window> window;
   float fill;
   Causal causal;
   bool nan_if_empty;  // What softmax gives for a row of -inf; fused attention gives zero.
+  QCOMPILE_FIELDS(Masking, bias, keep, window, fill, causal, nan_if_empty)
 };
 
-struct AttentionStep {
+struct Attention {
   Heads query;
   std::variant<DenseKeys, Pages> keys;
-  Index key_length;  // Index into Call::numbers.
+  Size key_length;
   Masking masking;
   float scale;
   float soft_cap;  // Zero for none.
+  std::optional<View> sinks;
   bool quantized;
-  Rows output;
+  View output;
+  QCOMPILE_FIELDS(Attention, query, keys, key_length, masking, scale, soft_cap, sinks, quantized,
+                  output)
 };
 
-using Step = std::variant<LinearStep, NormStep, RotaryStep, AppendStep, AttentionStep>;
-
-struct Program {
-  std::vector<Step> steps;
-  Index scratch_width;
+struct Rotary {
+  Heads input;
+  View output;
+  QCOMPILE_FIELDS(Rotary, input, output)
 };
 
-struct Call {
-  std::vector<std::uintptr_t> addresses;
-  std::vector<Index> numbers;
-  Index sequences;
-  Index length;
-  int threads;
+struct Append {
+  Heads key;
+  Heads value;
+  Pages pages;
+  QCOMPILE_FIELDS(Append, key, value, pages)
 };
 
-// A float weight of [rows, columns]. One of its strides is 1.
-struct Matrix {
-  std::uintptr_t address;
-  Type type;
-  Index rows;
-  Index columns;
-  Index row_stride;
-  Index column_stride;
+struct Real {
+  float value;
+  QCOMPILE_FIELDS(Real, value)
 };
 
-// The entry points, compiled once per instruction set.
-struct Target {
-  void (*run)(const Program&, const Call&);
-  void (*pack)(const Matrix&, std::uintptr_t panels, int threads);
-  void (*unpack)(std::uintptr_t panels, Index count, bool conditioned,
-                 const std::vector<Index>& rows, const Matrix&);
+struct Integer {
+  Size value;
+  QCOMPILE_FIELDS(Integer, value)
 };
+
+// The activations come last, in the order of `Activation`.
+QCOMPILE_ENUM(Operation, copy, abs, add, sub, mul, div, floor_divide, eq, ne, lt, le, maximum,
+              minimum, where, sqrt, rsqrt, exp, tanh, sigmoid, cos, sin, relu, gelu, gelu_tanh,
+              silu, quick_gelu)
+
+struct Elementwise {
+  Operation operation;
+  bool in_float;
+  std::vector<std::variant<View, Real, Integer>> operands;
+  View output;
+  QCOMPILE_FIELDS(Elementwise, operation, in_float, operands, output)
+};
+
+struct Positions {
+  Size start;
+  View output;
+  QCOMPILE_FIELDS(Positions, start, output)
+};
+
+struct Gather {
+  View table;
+  std::vector<View> indices;
+  bool wraps;
+  View output;
+  QCOMPILE_FIELDS(Gather, table, indices, wraps, output)
+};
+
+struct Scatter {
+  View input;
+  View index;
+  View output;
+  QCOMPILE_FIELDS(Scatter, input, index, output)
+};
+
+QCOMPILE_ENUM(Reduction, sum, mean, amax, norm)
+
+struct Reduce {
+  Reduction reduction;
+  View input;
+  View output;
+  QCOMPILE_FIELDS(Reduce, reduction, input, output)
+};
+
+QCOMPILE_ENUM(Scanning, cumsum, softmax)
+
+struct Scan {
+  Scanning scan;
+  View input;
+  View output;
+  QCOMPILE_FIELDS(Scan, scan, input, output)
+};
+
+struct Sort {
+  View input;
+  bool descending;
+  View output;
+  View positions;
+  QCOMPILE_FIELDS(Sort, input, descending, output, positions)
+};
+
+struct Histogram {
+  View input;
+  float low;
+  float high;
+  View output;
+  QCOMPILE_FIELDS(Histogram, input, low, high, output)
+};
+
+using Step = std::variant<Linear, Experts, FloatLinear, Attention, Rotary, Append, Norm,
+                          Elementwise, Positions, Gather, Scatter, Reduce, Scan, Sort, Histogram>;
 
 }  // namespace qcompile

@@ -9,7 +9,7 @@
 #include <sys/auxv.h>
 #endif
 
-#include "runtime/steps.h"
+#include "runtime/schedule.h"
 
 namespace qcompile {
 

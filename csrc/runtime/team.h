@@ -4,7 +4,7 @@
 #include <omp.h>
 
 #include <atomic>
-#include <new>
+#include <exception>
 #include <thread>
 #include <vector>
 
@@ -28,14 +28,16 @@ class Barrier {
  public:
   struct Abandoned {};
 
-  // Throws once all have arrived, if one of them has left for good.
-  void wait(int threads) {
+  // Throws once all have arrived, if one of them has left for good. A long wait calls `meanwhile`.
+  template <class Meanwhile>
+  void wait(int threads, Meanwhile meanwhile) {
     const Index round = arrive(threads);
     for (int spins = 0; round_.load(std::memory_order_acquire) == round;) {
       // After some tens of microseconds the others may be waiting for this core.
       if (spins < 50000) {
         ++spins;
       } else {
+        meanwhile();
         std::this_thread::yield();
       }
     }
@@ -46,8 +48,6 @@ class Barrier {
     last_round_ = round_.load();
     arrive(threads);
   }
-
-  bool is_abandoned() const { return last_round_ >= 0; }
 
  private:
   Index arrive(int threads) {
@@ -116,8 +116,12 @@ struct Team {
 
   Range share(Index count) const { return Range{0, count}.part(index, size); }
 
+  template <class Meanwhile>
+  void wait(Meanwhile meanwhile) const {
+    if (size > 1) shared->barrier.wait(size, meanwhile);
+  }
   void wait() const {
-    if (size > 1) shared->barrier.wait(size);
+    wait([] {});
   }
 
   // Runs each task on whichever thread is free. A barrier must come before the next call.
@@ -146,15 +150,18 @@ template <class Body>
 void run_team(int threads, Body body) {
   if (threads == 1) return body(Team{});
   Team::Shared shared(threads);
+  std::exception_ptr failure;
 #pragma omp parallel num_threads(threads)
   try {
     body(Team{omp_get_thread_num(), omp_get_num_threads(), &shared});
-  } catch (const std::bad_alloc&) {
-    // An exception that left the parallel region would end the process.
-    shared.barrier.abandon(omp_get_num_threads());
   } catch (const Barrier::Abandoned&) {
+  } catch (...) {
+    // An exception that left the parallel region would end the process.
+#pragma omp critical
+    failure = std::current_exception();
+    shared.barrier.abandon(omp_get_num_threads());
   }
-  if (shared.barrier.is_abandoned()) throw std::bad_alloc();
+  if (failure) std::rethrow_exception(failure);
 }
 
 }  // namespace

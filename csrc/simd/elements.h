@@ -132,8 +132,15 @@ QCOMPILE_INLINE auto with_element(Type type, Body body) {
   return with_float_element(type, body);
 }
 
+constexpr bool is_float(Type type) {
+  return type == Type::float32 || type == Type::bfloat16 || type == Type::float16;
+}
+
 constexpr Index size_of(Type type) {
-  return type == Type::float32 ? 4 : type == Type::bfloat16 || type == Type::float16 ? 2 : 1;
+  if (type == Type::int64) return 8;
+  return type == Type::float32 || type == Type::int32      ? 4
+         : type == Type::bfloat16 || type == Type::float16 ? 2
+                                                           : 1;
 }
 
 // `size` floating-point elements in a row. Reading past the end gives zero; writing is ignored.

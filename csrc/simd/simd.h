@@ -140,26 +140,27 @@ QCOMPILE_INLINE Floats tanh(Floats x) {
 }
 
 // x * sigmoid(x * P(x^2)), given P's coefficients.
-template <class Values, class... Coefficients>
+template <bool kPrecise, class Values, class... Coefficients>
 QCOMPILE_INLINE Values sigmoid_weighted(const Values& x, Coefficients... coefficients) {
   const Values slope =
       polynomial(Values::of([&](int i) { return x[i] * x[i]; }), -kLog2E * coefficients...);
   const Values power =
-      exp2<false>(Values::of([&](int i) { return min(splat(128.f), x[i] * slope[i]); }));
+      exp2<kPrecise>(Values::of([&](int i) { return min(splat(128.f), x[i] * slope[i]); }));
   return Values::of([&](int i) { return x[i] / (power[i] + 1.f); });
 }
 
-template <class Values>
+template <bool kPrecise = false, class Values>
 QCOMPILE_INLINE Values activate(Activation activation, const Values& x) {
   switch (activation) {
     case Activation::relu: return Values::of([&](int i) { return max(Floats{}, x[i]); });
     // A minimax fit of the normal distribution's logit, within 3e-6 of GELU.
     case Activation::gelu:
-      return sigmoid_weighted(x, 1.59565627f, 0.0729375747f, -2.49718114e-4f, -6.1163097e-5f,
-                              2.23822994e-6f);
-    case Activation::gelu_tanh: return sigmoid_weighted(x, 1.59576912f, 1.59576912f * 0.044715f);
-    case Activation::silu: return sigmoid_weighted(x, 1.f);
-    case Activation::quick_gelu: return sigmoid_weighted(x, 1.702f);
+      return sigmoid_weighted<kPrecise>(x, 1.59565627f, 0.0729375747f, -2.49718114e-4f,
+                                        -6.1163097e-5f, 2.23822994e-6f);
+    case Activation::gelu_tanh:
+      return sigmoid_weighted<kPrecise>(x, 1.59576912f, 1.59576912f * 0.044715f);
+    case Activation::silu: return sigmoid_weighted<kPrecise>(x, 1.f);
+    case Activation::quick_gelu: return sigmoid_weighted<kPrecise>(x, 1.702f);
     default: return x;
   }
 }

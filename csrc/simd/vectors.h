@@ -4,7 +4,7 @@
 #include <cstdint>
 #include <cstring>
 
-#include "runtime/steps.h"
+#include "runtime/schedule.h"
 
 #define QCOMPILE_INLINE inline __attribute__((always_inline))
 

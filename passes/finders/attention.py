@@ -1,6 +1,7 @@
 """Finds attention, fused or spelled out, and makes it `nodes.attention`."""
 
 import math
+import operator
 from typing import Any, NamedTuple
 
 import torch
@@ -25,6 +26,7 @@ from ..graph.values import (
 from .linears import parameter_of, product_of
 from .operands import as_heads, as_pages, uncopied, unrepeated, unscaled
 from .scores import Unsupported, path_to_product, read_scores, scaled
+from .sinks import sinks_around
 
 
 class _Found(NamedTuple):
@@ -42,7 +44,8 @@ def attention_site(node: Node) -> AttentionSite:
     assert isinstance(query, nodes.Heads)
     cache = dtype(keys.pages) if isinstance(keys, nodes.Pages) else None
     masked = not scores.from_end or scores.bias is not None
-    return AttentionSite(pin(query.tensor, -1), pin(node, -1), dtype(node), cache, masked)
+    sizes = pin(query.tensor, -1), pin(node, -1)
+    return AttentionSite(*sizes, dtype(node), cache, masked, scores.sinks is not None)
 
 
 def nearest_weight(node: Node) -> Node | None:
@@ -92,10 +95,11 @@ def _fused(node: Node) -> _Found:
 
 def _spelled_out(softmax: Node) -> _Found | None:
     source, dim = call(softmax).args
-    path = path_to_product(source)
+    sinks = sinks_around(softmax)
+    path = path_to_product(source if sinks is None else sinks.scores)
     if path is None or dim not in (-1, len(shape(source)) - 1):
         return None
-    after = [softmax]
+    after = [softmax if sinks is None else sinks.weights]
     while (user := sole_user(after[-1])) is not None and uncast(user) is not user:
         after.append(user)
     if any(len(node.users) > 1 for node in (*path, *after)):
@@ -103,12 +107,7 @@ def _spelled_out(softmax: Node) -> _Found | None:
     name, args = call(user)
     if name == "dropout":
         raise Unsupported("dropout is active")
-    if (
-        user is None
-        or name != "matmul"
-        or args[0] is not after[-1]
-        or call(path[0]).name != "matmul"
-    ):
+    if user is None or name != "matmul" or args[0] is not after[-1]:
         raise Unsupported("the softmax is not directly between two matrix products")
 
     (query, keys), value, scale = call(path[0]).args, args[1], 1.0
@@ -119,6 +118,11 @@ def _spelled_out(softmax: Node) -> _Found | None:
         keys, scale = product[0], scale * product[1]
     key = transposed(keys, -1, -2) or emit(user, "transpose", keys, -1, -2)
     scores = read_scores(path, user)
+    if sinks is not None:
+        covered += sinks.covered
+        scores = scores._replace(
+            sinks=emit(user, operator.getitem, sinks.sinks, (0, slice(None), 0, 0))
+        )
     return _Found(user, query, key, value, scores._replace(scale=scores.scale * scale), covered)
 
 

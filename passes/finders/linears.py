@@ -252,7 +252,9 @@ def _split_gate(node: Node, effects: Effects) -> None:
     users = {
         call(sole_user(half)).name or getattr(sole_user(half), "target", None) for half in halves
     }
-    if users != {"mul", nodes.activation} or not all(halves.values()):
+    if users != {"mul", nodes.activation} or not all(
+        part and part.step == 1 for part in halves.values()
+    ):
         return
     for half, columns in halves.items():
         assert columns is not None

@@ -25,7 +25,7 @@ def path_to_product(node: Any, budget: int = _LONGEST_PATH) -> list[Node] | None
     """The nodes from a product of two activations up to `node`, in order."""
     if not is_tensor(node) or budget == 0 or node.target in nodes.CANONICAL:
         return None
-    if call(node).name == "matmul" or spelling(node) == "baddbmm":
+    if call(node).name == "matmul":
         return [node]
     paths = (
         path_to_product(source, budget - 1)
@@ -41,12 +41,8 @@ def scalar(value: Any) -> float | None:
     if is_tensor(value) and shape(value) == ():
         if call(value).name == "cast" and dtype(value).is_floating_point:
             return scalar(value.args[0])
-        position = {"tensor": 0, "scalar_tensor": 0, "full": 1}.get(spelling(value) or "")
-        return (
-            None
-            if position is None or len(value.args) <= position
-            else number(value.args[position])
-        )
+        name, args = call(value)
+        return number(args[0]) if name == "fill" and args else None
     return number(value)
 
 

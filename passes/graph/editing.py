@@ -41,6 +41,12 @@ def emit(before: Node, target: str | Callable[..., Any], *args: Any, value: Any 
     return node
 
 
+def add_input(graph: Graph, name: str) -> Node:
+    """After all the others."""
+    with graph.inserting_after(graph.find_nodes(op="placeholder", sort=False)[-1]):
+        return graph.placeholder(name)
+
+
 def replace(old: Node, new: Node) -> None:
     old.replace_all_uses_with(new)
     erase_unused([old])

@@ -65,6 +65,8 @@ def put_token_major(old: Node, target: Callable[..., Any], *args: Any) -> Node |
         and merge is not None
         and is_contiguous(merge)
     ):
+        # The new node takes over the copy's example, so that the copy becomes a view of it.
+        new.meta["example_value"] = example(merge).view(batch, tokens, heads, size)
         merge.replace_input_with(back, new)
         erase_unused([back])
     else:

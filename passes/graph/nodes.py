@@ -1,5 +1,6 @@
 """The canonical nodes. Each is a plain function that computes its meaning in float."""
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -39,12 +40,23 @@ def norm(x: Tensor, spec: Norm) -> Tensor:
     return (y if bias is None else y + bias).to(spec.dtype).contiguous()
 
 
+def norm_with_residual(x: Tensor, spec: Norm, residual: Tensor) -> Tensor:
+    return (norm(x, spec) + residual).contiguous()
+
+
 def linear(x: Tensor, product: Product) -> Tensor:
     weight, bias, dtype, multiply = product
     if multiply is None:
         return F.linear(x.to(dtype), weight.to(dtype), None if bias is None else bias.to(dtype))
     y: Tensor = multiply(x, weight, bias)
     return y.to(dtype).contiguous()
+
+
+def experts(x: Tensor, product: Product, ends: Tensor) -> Tensor:
+    """An MoE's grouped product, with a weight of [experts, out_features, in_features]."""
+    weight, _, dtype, multiply = product
+    y: Tensor = multiply(x, weight, ends)
+    return y.to(dtype)
 
 
 def fused_linear(x: Tensor, spec: Norm | None, branches: Sequence[Branch]) -> list[Tensor]:
@@ -72,16 +84,25 @@ def attention(
     query: Heads, keys: tuple[Heads, Heads] | Pages, scores: Scores, dtype: torch.dtype
 ) -> Tensor:
     """Returns [batch, tokens, heads, size]. Consecutive query heads share a key head."""
-    q = query.turned().to(dtype)
+    q = query.rotated().to(dtype)
     pair = (
-        torch.ops.qcompile.cache_read(*keys) if isinstance(keys, Pages) else map(Heads.turned, keys)
+        torch.ops.qcompile.cache_read(*keys)
+        if isinstance(keys, Pages)
+        else map(Heads.rotated, keys)
     )
     k, v = (x.to(dtype) for x in pair)
+    if scores.window is not None:
+        keep = _band(q, k, *scores.window)
+        scores = scores._replace(keep=keep if scores.keep is None else keep & scores.keep)
     if scores.from_end and isinstance(keys, Pages):
         keep = k.new_ones(k.shape[2], dtype=torch.bool) if scores.keep is None else scores.keep
         keep = torch.ops.qcompile.causal_mask(keys.lengths, q.shape[2], keep)
         scores = scores._replace(keep=keep, causal=False)
-    if scores.soft_cap or scores.nan_if_empty:
+    masks = [scores.bias is not None, scores.keep is not None, scores.causal]
+    is_plain = (
+        sum(masks) < 2 and scores.fill == -math.inf and not (scores.causal and scores.from_end)
+    )
+    if scores.soft_cap or scores.nan_if_empty or scores.sinks is not None or not is_plain:
         k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], 1) for x in (k, v))
         y = _softmax(q @ k.mT, scores).to(dtype) @ v
     else:
@@ -107,6 +128,12 @@ def attention_by(kernel: Callable[..., Tensor | None]) -> Callable[..., Tensor]:
     return attend
 
 
+def _band(query: Tensor, key: Tensor, first: int | None, last: int | None) -> Tensor:
+    queries, keys = (torch.arange(x.shape[-2], device=x.device) for x in (query, key))
+    ahead = keys - queries[:, None]
+    return (True if first is None else ahead >= first) & (True if last is None else ahead <= last)  # type: ignore[return-value]
+
+
 def _softmax(products: Tensor, scores: Scores) -> Tensor:
     x = products.float() * scores.scale
     if scores.soft_cap:
@@ -115,7 +142,16 @@ def _softmax(products: Tensor, scores: Scores) -> Tensor:
         x = x + scores.bias
     if scores.keep is not None:
         x = torch.where(scores.keep, x, scores.fill)
-    return x.softmax(-1)
+    if scores.causal:
+        last = x.shape[-1] - x.shape[-2] if scores.from_end else 0
+        x = torch.where(_band(x, x.mT, None, last), x, -math.inf)
+    if scores.sinks is not None:
+        sinks = scores.sinks[:, None, None].expand(*x.shape[:-1], 1)
+        return torch.cat([x, sinks], -1).softmax(-1)[..., :-1]
+    weights = x.softmax(-1)
+    return weights if scores.nan_if_empty else torch.where(x.isneginf().all(-1, True), 0, weights)
 
 
-CANONICAL = frozenset({activation, norm, linear, fused_linear, rotary, attention})
+CANONICAL = frozenset(
+    {activation, norm, norm_with_residual, linear, experts, fused_linear, rotary, attention}
+)

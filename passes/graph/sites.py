@@ -44,6 +44,7 @@ class AttentionSite:
     """The type of the pages, if the keys and values come from a paged cache."""
     masked: bool = False
     """Whether it hides other keys than padding and those after each query, counted from the end."""
+    has_sinks: bool = False
 
 
 Site = LinearSite | AttentionSite
@@ -100,19 +101,24 @@ class Heads(NamedTuple):
     tensor: Value
     cos: Value = None
     sin: Value = None
+    interleaved: bool = False
+    """Whether a channel pairs with its neighbour, or with the one half a table further."""
 
-    def turned(self) -> torch.Tensor:
+    def rotated(self) -> torch.Tensor:
         x: torch.Tensor = self.tensor
         if self.cos is None:
             return x
-        half = self.cos.shape[-1] // 2
-        low, high, rest = x[..., :half], x[..., half : 2 * half], x[..., 2 * half :]
-        turned = x[..., : 2 * half] * self.cos + torch.cat([-high, low], -1) * self.sin
-        return torch.cat([turned, rest], -1)
+        part, rest = x[..., : self.cos.shape[-1]], x[..., self.cos.shape[-1] :]
+        if self.interleaved:
+            partners = torch.stack([-part[..., 1::2], part[..., ::2]], -1).flatten(-2)
+        else:
+            low, high = part.chunk(2, -1)
+            partners = torch.cat([-high, low], -1)
+        return torch.cat([part * self.cos + partners * self.sin, rest], -1)
 
     def token_major(self, dtype: torch.dtype) -> torch.Tensor:
-        """Turned, as [batch, tokens, heads, size]."""
-        return self.turned().transpose(1, 2).to(dtype).contiguous()
+        """Rotated, as [batch, tokens, heads, size]."""
+        return self.rotated().transpose(1, 2).to(dtype).contiguous()
 
 
 class Pages(NamedTuple):
@@ -140,3 +146,7 @@ class Scores(NamedTuple):
     """Whether `causal` lines the last query up with the last key, or the first with the first."""
     nan_if_empty: bool = False
     """Whether a row of -inf gives NaN, as softmax does, rather than zero."""
+    sinks: Value = None
+    """For each head, the score of one more key, whose value is zero."""
+    window: tuple[Value, Value] | None = None
+    """Narrows `keep`: query i sees the keys from `i + window[0]` to `i + window[1]`, if not None."""

@@ -9,49 +9,60 @@ import torch
 from torch.fx import Graph, Node
 
 from .editing import emit
-from .values import Size, example, expression, is_tensor, shape
+from .values import Size, example, expression, is_tensor, shape, strides
+
+_FUNCTIONS: dict[str, Callable[[Any, Any], Any]] = {
+    "Add": operator.add,
+    "Mul": operator.mul,
+    "Pow": operator.pow,
+    "FloorDiv": operator.floordiv,
+    "CleanDiv": operator.floordiv,
+    "Mod": operator.mod,
+    "PythonMod": operator.mod,
+    "Max": torch.sym_max,
+    "Min": torch.sym_min,
+}
+"""By the name of sympy's or torch's class of expression."""
 
 
 class Sizes:
-    """Computes each size at the earliest place in a graph where it is known."""
+    """Computes sizes at the top of a graph, from its inputs alone."""
 
     def __init__(self, graph: Graph) -> None:
         self._nodes: dict[Size, Node] = {}
-        self._dimensions: dict[Size, tuple[Node, int]] = {}
-        for node in graph.nodes:
-            if node.op == "placeholder":
-                self._last_input = node
-                if isinstance(example(node), torch.SymInt):
-                    self._nodes.setdefault(expression(example(node)), node)
-            for dim, size in enumerate(shape(node) if is_tensor(node) else ()):
-                self._dimensions.setdefault(size, (node, dim))
+        self._questions: dict[Size, tuple[str, Node, int]] = {}
+        for node in graph.find_nodes(op="placeholder"):
+            self._last = node
+            if isinstance(example(node), torch.SymInt):
+                self._nodes.setdefault(expression(example(node)), node)
+            for method, read in (("size", shape), ("stride", strides)) if is_tensor(node) else ():
+                for dim, size in enumerate(read(node)):
+                    self._questions.setdefault(size, (method, node, dim))
 
     def from_inputs(self, size: Size) -> bool:
-        """Whether the size follows from the graph's integer inputs by sums and products."""
-        if isinstance(size, int) or size.is_Integer or size in self._nodes:
+        if (
+            isinstance(size, int)
+            or size.is_Integer
+            or size in self._nodes
+            or size in self._questions
+        ):
             return True
-        return (size.is_Add or size.is_Mul) and all(map(self.from_inputs, size.args))
+        if size.is_Pow and not size.exp.is_nonnegative:
+            return False
+        return type(size).__name__ in _FUNCTIONS and all(map(self.from_inputs, size.args))
 
     def node(self, size: Size) -> Node | int:
-        """For a size that follows from the inputs, or a product of dimensions of tensors."""
+        """For a size that follows from the inputs."""
         if isinstance(size, int) or size.is_Integer:
             return int(size)
         if size not in self._nodes:
-            if size in self._dimensions and not self.from_inputs(size):
-                tensor, dim = self._dimensions[size]
-                found = emit(self._after(tensor), "size", tensor, dim)
-            elif size.is_Pow:
-                found = self._combine(operator.pow, *map(self.node, size.args))
+            if size in self._questions:
+                self._nodes[size] = self._emit(*self._questions[size])
             else:
-                combine = operator.add if size.is_Add else operator.mul
-                terms = map(self.node, size.args)
-                found = functools.reduce(functools.partial(self._combine, combine), terms)  # type: ignore[assignment]
-            self._nodes[size] = found
+                combine = functools.partial(self._emit, _FUNCTIONS[type(size).__name__])
+                self._nodes[size] = functools.reduce(combine, map(self.node, size.args))  # type: ignore[assignment]
         return self._nodes[size]
 
-    def _combine(self, combine: Callable[..., Any], a: Node | int, b: Node | int) -> Node:
-        return emit(self._after(*(x for x in (a, b) if isinstance(x, Node))), combine, a, b)
-
-    def _after(self, *sources: Node) -> Node:
-        latest: Node = max([self._last_input, *sources])
-        return latest.next
+    def _emit(self, target: Any, *args: Any) -> Node:
+        self._last = emit(self._last.next, target, *args)
+        return self._last

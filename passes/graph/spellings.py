@@ -36,14 +36,36 @@ def _first(input: Any, *_: Any, **__: Any) -> tuple[Any, ...]:
     return (input,)
 
 
-def _making(*args: Any, dtype: Any = None, device: Any = None) -> tuple[Any, ...]:
+def _making(*args: Any, dtype: Any = None, device: Any = None, **plain: Any) -> tuple[Any, ...]:
+    """For operators that make a tensor. Its shape and dtype say the rest."""
+    if any(value for name, value in plain.items() if name not in ("layout", "memory_format")):
+        raise TypeError("only a plain tensor is understood")
     return args
+
+
+def _filling(position: int) -> Callable[..., tuple[Any, ...]]:
+    def value(*args: Any, **kwargs: Any) -> tuple[Any, ...]:
+        return _making(*args, **kwargs)[position : position + 1]
+
+    return value
+
+
+def _reducing(input: Any, dim: Any, keepdim: bool = False, *, dtype: Any = None) -> tuple[Any, ...]:
+    return input, dim, keepdim
+
+
+def _lookup(input: Any, weight: Any, *_: Any, **__: Any) -> tuple[Any, ...]:
+    """The indices and the table. ATen's operator takes them in the other order."""
+    return (
+        (weight, input) if is_tensor(input) and dtype(input).is_floating_point else (input, weight)
+    )
 
 
 def _rectifier(input: Any, inplace: bool = False) -> tuple[Any, ...]:
     return (input,)
 
 
+_UNARY = ("neg", "abs", "exp", "erf", "tanh", "sigmoid", "sqrt", "rsqrt", "cos", "sin")
 _READERS = ("cache_read", "causal_mask", "quantized_linear", "dequantize")
 _GROUPED_FALLBACK = "transformers.grouped_mm_fallback"
 
@@ -54,21 +76,46 @@ _ROWS: list[tuple[str, str, Callable[..., tuple[Any, ...]]]] = [
     ("div", "div div_ truediv itruediv divide true_divide", _binary),
     ("pow", "pow", lambda input, exponent: (input, exponent)),
     ("pow", "square", lambda input: (input, 2)),
-    *[(name, name, _unary) for name in ("neg", "exp", "erf", "tanh", "sigmoid", "sqrt", "rsqrt")],
+    ("rsub", "rsub", _binary),
+    ("floor_divide", "floordiv floor_divide", _binary),
+    *[(name, name, _unary) for name in _UNARY],
+    *[(name, name, _binary) for name in ("eq", "ne", "lt", "le", "gt", "ge", "maximum", "minimum")],
+    ("and", "and_ __and__ bitwise_and", _binary),
+    ("or", "or_ __or__ bitwise_or", _binary),
+    ("not", "invert __invert__ bitwise_not logical_not", _unary),
+    ("clamp", "clamp clamp_ clip", lambda input, min=None, max=None: (input, min, max)),
+    ("clamp", "clamp_min", lambda input, min: (input, min, None)),
+    ("clamp", "clamp_max", lambda input, max: (input, None, max)),
     ("relu", "relu relu_", _rectifier),
     ("silu", "silu silu_", _rectifier),
     ("gelu", "gelu", lambda input, approximate="none": (input, approximate)),
     ("mean", "mean", lambda input, dim, keepdim=False: (input, dim, keepdim)),
+    *[(name, name, _reducing) for name in ("sum", "amax", "max", "argmax")],
+    ("cumsum", "cumsum", lambda input, dim, *, dtype=None: (input, dim)),
+    ("normalize", "normalize", lambda input, p=2.0, dim=1, eps=1e-12: (input, p, dim, eps)),
+    ("sort", "sort", lambda input, dim=-1, descending=False, *, stable=False: (input, dim, descending)),
+    ("sort", "topk", lambda input, k, dim=-1, largest=True, sorted=True: (input, dim, largest)),
+    ("histogram", "histc", lambda input, bins=100, min=0, max=0: (input, min, max)),
+    ("embedding", "embedding", _lookup),
+    ("index", "index", lambda input, indices: (input, indices)),
+    *[(name, name, lambda input, dim, index: (input, dim, index)) for name in ("gather", "index_select")],
+    ("index_copy", "index_copy index_copy_", lambda input, dim, index, source: (input, dim, index, source)),
     ("softmax", "softmax _softmax", lambda input, dim, *_, dtype=None, _stacklevel=3: (input, dim)),
     ("dropout", "dropout", lambda input, p=0.5, training=True, inplace=False: (input, p, training)),
     ("masked_fill", "masked_fill masked_fill_", lambda input, mask, value: (input, mask, value)),
     ("where", "where", lambda condition, input, other: (condition, input, other)),
-    ("compare", "eq ne lt le gt ge and_ or_", _binary),
-    ("make", "arange zeros ones full new_zeros new_ones", _making),
+    ("arange", "arange", _making),
+    ("empty", "empty_like new_empty", _making),
+    ("fill", "zeros zeros_like new_zeros", lambda *args, **kwargs: (0, *_making(**kwargs))),
+    ("fill", "ones ones_like new_ones", lambda *args, **kwargs: (1, *_making(**kwargs))),
+    ("fill", "tensor scalar_tensor", _filling(0)),
+    ("fill", "full full_like", _filling(1)),
+    ("fill", "new_full", _filling(2)),
+    ("stack", "stack", lambda tensors, dim=0: (tensors, dim)),
     ("cat", "cat concat concatenate", lambda tensors, dim=0: (tensors, dim)),
-    ("cast", "to type type_as float half bfloat16 _to_copy", _first),
+    ("cast", "to type type_as float half bfloat16 long int bool _to_copy", _first),
     ("copy", "contiguous clone", _first),
-    ("reshape", "view reshape view_as reshape_as flatten unflatten squeeze unsqueeze", _first),
+    ("reshape", "view reshape view_as reshape_as flatten unflatten squeeze unsqueeze alias", _first),
     ("expand", "expand expand_as", _first),
     ("repeat_interleave", "repeat_interleave", lambda input, repeats, dim: (input, repeats, dim)),
     ("transpose", "transpose swapaxes permute movedim t numpy_T", _first),
@@ -77,6 +124,7 @@ _ROWS: list[tuple[str, str, Callable[..., tuple[Any, ...]]]] = [
     ("linear", "linear", lambda input, weight, bias=None: (input, weight, bias)),
     ("addmm", "addmm", lambda input, mat1, mat2: (input, mat1, mat2)),
     ("matmul", "matmul mm bmm", _binary),
+    ("baddbmm", "baddbmm", lambda input, batch1, batch2, *, beta=1, alpha=1: (input, batch1, batch2, beta, alpha)),
     (
         "grouped_matmul",
         f"grouped_mm _grouped_mm {_GROUPED_FALLBACK}",
@@ -147,13 +195,18 @@ def overwrites_temporary(node: Node) -> bool:
 
 
 def call(node: object) -> Call:
-    """A node's canonical name and arguments, or UNKNOWN."""
+    """A node's canonical name and arguments. UNKNOWN if others can see that it works in place."""
+    found = spelled_call(node)
+    if found.name in ("", "cache_append") or not isinstance(node, Node):
+        return found
+    return UNKNOWN if is_in_place(node) and not overwrites_temporary(node) else found
+
+
+def spelled_call(node: object) -> Call:
     if not isinstance(node, Node) or (row := _SPELLINGS.get(spelling(node) or "")) is None:
         return UNKNOWN
     name, order = row
     if node.op == "call_method" and name == "where":
-        return UNKNOWN
-    if name != "cache_append" and is_in_place(node) and not overwrites_temporary(node):
         return UNKNOWN
     try:
         args = order(*node.args, **node.kwargs)
@@ -184,3 +237,10 @@ def uncast(value: Any) -> Any:
             break
         value = source
     return value
+
+
+def is_view_of(node: Node, source: Node) -> bool:
+    """Also for the step between a tensor and the parts that it is split into."""
+    return viewed(node) is source or (
+        call(node).name in ("slice", "getitem") and not (is_tensor(node) and is_tensor(source))
+    )

@@ -85,12 +85,12 @@ def _positive(size: Size) -> Size:
     bounds = [
         part
         for part in size.atoms(sympy.Function, sympy.core.function.Application)
-        if _is_at_least_one(part)
+        if is_at_least_one(part)
     ]
     return sympy.expand(size.xreplace({bound: bound.args[1] for bound in bounds}))
 
 
-def _is_at_least_one(size: Size) -> bool:
+def is_at_least_one(size: Size) -> bool:
     return type(size).__name__ == "Max" and len(size.args) == 2 and size.args[0] == 1
 
 
@@ -136,11 +136,10 @@ def columns_of(part: Node, whole: Node) -> range | None:
     """The indices along the last dimension of `whole` that the view `part` covers."""
     if storage(part) is not storage(whole) or not all_equal(shape(part)[:-1], shape(whole)[:-1]):
         return None
-    first, count = offset(part) - offset(whole), shape(part)[-1]
-    if strides(whole)[-1] != 1 or not has_strides(part, strides(whole)):
+    first, count, step = offset(part) - offset(whole), shape(part)[-1], strides(part)[-1]
+    if strides(whole)[-1] != 1 or not has_strides(part, (*strides(whole)[:-1], step)):
         return None
     if isinstance(first, sympy.Expr) and first.is_Integer:
         first = int(first)
-    return (
-        range(first, first + count) if isinstance(first, int) and isinstance(count, int) else None
-    )
+    fixed = all(isinstance(n, int) for n in (first, count, step)) and step > 0
+    return range(first, first + count * step, step) if fixed else None

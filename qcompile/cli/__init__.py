@@ -37,6 +37,7 @@ def _parser() -> argparse.ArgumentParser:
     bench.add_argument(
         "model", nargs="?", default="sentence-transformers/all-MiniLM-L6-v2", help=name_help
     )
+    bench.add_argument("--profile", action="store_true", help="add the time by kind of step")
     explain = commands.add_parser("explain", parents=[model], help="show each layer's kernel")
     explain.add_argument("model", help=name_help)
     explain.add_argument("--audit", action="store_true", help="add each layer's error")

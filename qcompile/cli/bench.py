@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from ..reports.explaining import explain
+from ..reports.profile import format_profile, profile
 from . import samples
 from .timing import alternate
 
@@ -43,4 +44,8 @@ def run(arguments: argparse.Namespace) -> tuple[Any, str]:
         "",
         str(report),
     ]
+    if arguments.profile:
+        rows = profile(lambda: fast(**inputs))
+        data["profile"] = [row._asdict() for row in rows]
+        lines += ["", *format_profile(rows)]
     return data, "\n".join(lines)

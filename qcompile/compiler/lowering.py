@@ -1,31 +1,49 @@
-"""Turns a fused graph into a pure function of the model's inputs and the packed constants."""
+"""Turns a fused graph into a function of the model's inputs and the packed constants."""
 
-from collections.abc import Callable, Mapping
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import torch.nn.functional as F
 from torch.fx import Graph, GraphModule, Node, map_arg
 
 from ..kernels.interface import Kernel
 from ..passes.finders.linears import product_of
-from ..passes.graph.editing import erase_unused
+from ..passes.fuse import fuse_norm_residuals
+from ..passes.graph.editing import add_input, emit, erase_unused
 from ..passes.graph.nodes import CANONICAL, Pages, attention, attention_by, linear
 from ..passes.graph.spellings import call
 from ..passes.graph.values import dtype
-from .grouping import group_native_nodes
+from ..passes.windows import find_windows
+from ..program.provider import Loaded, Provider
 from .handing_over import COMPILERS, hand_over
+from .outline import Outline, outline
+from .partitioning import Call, Emit, partition
 
 
-def lower(
-    root: GraphModule, graph: Graph, kernels: Mapping[Node, Kernel], mode: str | None = None
-) -> Callable[..., Any]:
-    """Native nodes become programs. Any other canonical node runs as the function that it is.
+class Lowered(NamedTuple):
+    run: Callable[..., Any]
+    """Takes the graph's own inputs, and then what `bind` gave."""
+    bind: Callable[[Sequence[Any]], list[Any]]
+    """Takes the constants. A program resolves the addresses of its own here, once."""
+    outline: Outline
 
-    `mode` is that of `torch.compile`, for Inductor.
-    """
+
+def make_programs(
+    graph: Graph,
+    kernels: Mapping[Node, Kernel],
+    providers: Mapping[Node, Provider],
+    emit_call: Emit,
+) -> None:
+    """`providers` has the sites that programs may take."""
     erase_unused(reversed(graph.nodes))
-    _let_kernels_append(graph, kernels)
-    group_native_nodes(graph, kernels)
+    if providers:
+        fuse_norm_residuals(graph)
+        find_windows(graph, [node for node in providers if node.target is attention and node.users])
+        partition(graph, kernels, providers, emit_call)
+
+
+def make_calls(graph: Graph, kernels: Mapping[Node, Kernel]) -> set[Any]:
+    """Turns each canonical node that is left into a plain call, and returns their functions."""
     own = set()
     for node in graph.nodes:
         if node.target is linear and _needs_no_conversion(node):
@@ -35,10 +53,48 @@ def lower(
             function = attention_by(kernels[node].attend) if has_kernel else node.target
             _take_plain_arguments(node, function)
             own.add(node.target)
+    return own
+
+
+def lower(
+    root: GraphModule, graph: Graph, kernels: Mapping[Node, Kernel], mode: str | None = None
+) -> Lowered:
+    """The graph's last inputs are the constants. `mode` is that of `torch.compile`."""
+    constants = [node for node in graph.find_nodes(op="placeholder") if "constant" in node.meta]
+    positions = {node: position for position, node in enumerate(constants)}
+    loaded: list[tuple[Loaded, list[int]]] = []
+
+    def emit_call(found: Call, before: Node, values: list[Any]) -> Node:
+        loaded.append((found.provider.load(found.program), [positions[x] for x in found.constants]))
+        bound = add_input(graph, f"program_{len(loaded)}")
+        return emit(
+            before,
+            "__call__",
+            bound,
+            list(found.symbols),
+            found.inputs,
+            found.weights,
+            value=values,
+        )
+
+    providers = {node: kernel.provider for node, kernel in kernels.items() if kernel.provider}
+    _let_kernels_append(graph, kernels)
+    make_programs(graph, kernels, providers, emit_call)
+    own = make_calls(graph, kernels)
+    direct = [positions[node] for node in constants if node.users]
+    for node in constants:
+        if not node.users:
+            graph.erase_node(node)
+
+    def bind(given: Sequence[Any]) -> list[Any]:
+        programs = (load([given[i] for i in own_constants]) for load, own_constants in loaded)
+        return [*(given[i] for i in direct), *programs]
+
+    outlined = outline(graph)
     backends = {COMPILERS.get(kernel.device_type) for kernel in kernels.values()}
     if len(backends) == 1 and (backend := backends.pop()) is not None:
-        return hand_over(root, graph, own, backend, mode)
-    return GraphModule(root, graph).forward
+        return Lowered(hand_over(root, graph, own, backend, mode), bind, outlined)
+    return Lowered(GraphModule(root, graph).forward, bind, outlined)
 
 
 def _needs_no_conversion(node: Node) -> bool:

@@ -1,14 +1,13 @@
-"""From a canonical graph to a function: select each site's kernel, fuse, and lower."""
+"""A canonical graph's sites, and the kernel that each of them gets."""
 
-from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import NamedTuple
 
 import torch
-from torch import Tensor, nn
-from torch.fx import Node
+from torch.fx import Graph, Node
 
 from ..config import Config
+from ..formats import packing
 from ..kernels.interface import Kernel
 from ..kernels.quantized import PackedKernel
 from ..kernels.registry import all_kernels, describe
@@ -16,18 +15,15 @@ from ..kernels.selection import ALL, SKIPPED, Route, check_kernel_names, select
 from ..passes.finders.attention import attention_site, nearest_weight
 from ..passes.finders.experts import stack_of
 from ..passes.finders.linears import WeightView, linear_site, parameter_of, product_of, weight_view
-from ..passes.fuse import fuse
 from ..passes.graph import nodes
-from ..passes.graph.editing import copy_graph
+from ..passes.graph.editing import add_input, copy_graph
 from ..passes.graph.sites import LinearSite, Site
 from ..passes.graph.spellings import call
 from ..passes.graph.values import example
-from ..torch_internals.graphs import dotted
-from ..weights import naming
-from ..weights.training import straight_through
 from .capture import Captured
 from .comparing import Compare, add_comparisons
-from .lowering import lower
+from .lowering import Lowered
+from .straight_through import straight_through
 
 
 @dataclass(frozen=True)
@@ -44,25 +40,33 @@ class Place:
     left: str | None = None
 
 
+class Roles(NamedTuple):
+    """Instances that share a graph may differ in these places."""
+
+    skipped: frozenset[int]
+    output_layers: frozenset[int]
+
+
+class Routed(NamedTuple):
+    """A copy of the graph in which each site calls its kernel."""
+
+    graph: Graph
+    kernels: dict[Node, Kernel]
+    folds: list[int]
+    """The places whose constants follow the graph's own inputs."""
+
+
 @dataclass(frozen=True)
 class Plan:
     routes: list[Route]
     """One per place."""
     folds: list[int]
-    """The places whose constants follow the graph's own inputs."""
-    run: Callable[..., Any] | None
+    lowered: Lowered | None
     """None if no place has a kernel."""
 
 
 class Planner:
-    def __init__(
-        self,
-        captured: Captured,
-        config: Config,
-        reason_to_leave: str | None,
-        mode: str | None = None,
-    ) -> None:
-        self._mode = mode
+    def __init__(self, captured: Captured, config: Config, reason_to_leave: str | None) -> None:
         self.captured = captured
         self.config = config
         self.reason_to_leave = reason_to_leave
@@ -73,7 +77,6 @@ class Planner:
         self._inputs = {node: position for position, node in enumerate(inputs)}
         self._indices: dict[Node, int] = {}
         self._kernels = all_kernels()
-        self._plans: dict[tuple[frozenset[int], frozenset[int]], Plan] = {}
         if reason_to_leave is None:
             self.places = [place for node in captured.graph.nodes if (place := self._place(node))]
         else:
@@ -82,19 +85,26 @@ class Planner:
                 if node.meta["weight"] and example(node).dim() > 1:
                     self._index(node)
 
-    def plan(self, weights: Sequence[Tensor], model: nn.Module | None) -> Plan:
-        """Instances that share this graph may differ in its skipped and output layers."""
-        roles = self._roles(weights, model)
-        if roles not in self._plans:
-            self._plans[roles] = self._lower(self._routes(*roles))
-        return self._plans[roles]
+    def select(self, roles: Roles) -> list[Route]:
+        places = range(len(self.places))
+        return [self._route(i, i in roles.skipped, i in roles.output_layers) for i in places]
 
-    def routes(self, weights: Sequence[Tensor], model: nn.Module | None) -> list[Route]:
-        return self._routes(*self._roles(weights, model))
-
-    def plan_comparison(self, plan: Plan, compare: Compare) -> Plan:
-        """Runs in float, and gives `compare` each kernel's result on the same input."""
-        return self._lower(plan.routes, compare)
+    def route(self, routes: list[Route], compare: Compare | None = None) -> Routed:
+        """With `compare`, the graph runs in float, and that gets each kernel's result beside it."""
+        chosen = {i: route.kernel for i, route in enumerate(routes) if route.kernel is not None}
+        graph, copies = copy_graph(self.captured.graph)
+        sites = {i: copies[node] for i in chosen if (node := self.places[i].node) is not None}
+        if compare is not None:
+            sites = add_comparisons(sites, compare)
+        folds = {
+            i: None for i, kernel in chosen.items() if kernel.kind == "linear" and kernel.folds
+        }
+        for i, kernel in chosen.items():
+            kernel.load()
+            if i in folds or isinstance(kernel, PackedKernel):
+                constant = self._add_constant(graph, i, kernel) if i in folds else None
+                self._use_kernel(sites[i], kernel, constant)
+        return Routed(graph, {sites[i]: kernel for i, kernel in chosen.items()}, list(folds))
 
     def _index(self, parameter: Node | None) -> int | None:
         if parameter is not None and parameter not in self._indices:
@@ -132,32 +142,6 @@ class Planner:
             )
         return None
 
-    def _roles(
-        self, weights: Sequence[Tensor], model: nn.Module | None
-    ) -> tuple[frozenset[int], frozenset[int]]:
-        """The places that `skip` matches, and those that are the model's output layer."""
-        names = {} if model is None else naming.tensor_names(model)
-        skipped, outputs = set(), set()
-        for index, place in enumerate(self.places):
-            if place.weight is not None:
-                weight, globs = (
-                    weights[place.weight],
-                    self.config.for_device(place.device.type).skip,
-                )
-                aliases = names.get(id(weight)) or [dotted(self.paths[place.weight])]
-                if naming.is_skipped(place.kind, aliases, globs):
-                    skipped.add(index)
-                if naming.is_output_layer(model, weight, aliases):
-                    outputs.add(index)
-            elif "*" in self.config.for_device(place.device.type).skip:
-                skipped.add(index)
-        if model is not None and weights:
-            naming.warn_of_unmatched(model, self.config.for_device(weights[0].device.type).skip)
-        return frozenset(skipped), frozenset(outputs)
-
-    def _routes(self, skipped: frozenset[int], outputs: frozenset[int]) -> list[Route]:
-        return [self._route(i, i in skipped, i in outputs) for i in range(len(self.places))]
-
     def _route(self, index: int, is_skipped: bool, is_output_layer: bool) -> Route:
         place = self.places[index]
         if place.site is None or is_skipped:
@@ -170,31 +154,24 @@ class Planner:
             site = replace(site, is_output_layer=is_output_layer)
         return select(site, config, describe(place.device, config.isa), self._kernels)
 
-    def _lower(self, routes: list[Route], compare: Compare | None = None) -> Plan:
-        chosen = {i: route.kernel for i, route in enumerate(routes) if route.kernel is not None}
-        if not chosen:
-            return Plan(routes, [], None)
-        for kernel in chosen.values():
-            kernel.load()
-        graph, copies = copy_graph(self.captured.graph)
-        sites = {i: copies[node] for i in chosen if (node := self.places[i].node) is not None}
-        if compare is not None:
-            sites = add_comparisons(sites, compare)
-        folds = [i for i, kernel in chosen.items() if kernel.kind == "linear" and kernel.folds]
-        kernels: dict[Node, Kernel] = {sites[i]: kernel for i, kernel in chosen.items()}
-        with graph.inserting_before(next(node for node in graph.nodes if node.op != "placeholder")):
-            for i, kernel in chosen.items():
-                if i in folds or isinstance(kernel, PackedKernel):
-                    constant = graph.placeholder(f"constant_{i}") if i in folds else None
-                    self._use_kernel(sites[i], kernel, constant)
-        kernels = {} if self.captured.for_training else kernels | fuse(graph, kernels)
-        return Plan(routes, folds, lower(self.captured.root, graph, kernels, self._mode))
+    def _add_constant(self, graph: Graph, index: int, kernel: Kernel) -> Node:
+        place, constant = self.places[index], add_input(graph, f"constant_{index}")
+        assert place.weight is not None
+        assert place.view is not None
+        constant.meta |= {"constant": index, "path": self.paths[place.weight]}
+        if isinstance(kernel, PackedKernel) and place.node is not None:
+            shape = *place.view.shape[:-2], *packing.packed_shape(kernel.layout)
+            constant.meta["example_value"] = example(place.node).new_empty(
+                shape, dtype=packing.DTYPE
+            )
+        return constant
 
     def _use_kernel(self, site: Node, kernel: Kernel, constant: Node | None) -> None:
         """Without a constant, the kernel reads the packed weight that the model holds."""
         if "experts" in site.meta:
             x, _, ends, _ = call(site).args
-            site.target, site.args, site.kwargs = kernel.multiply_experts, (x, constant, ends), {}
+            product = nodes.Product(constant, None, example(site).dtype, kernel.multiply_experts)
+            site.target, site.args, site.kwargs = nodes.experts, (x, product, ends), {}
             return
         weight, bias, dtype, _ = product_of(site)
         if not self.captured.for_training:

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from ..passes.graph.sites import FLOATS as FLOATS
 from ..passes.graph.sites import AttentionSite, Heads, LinearSite, Pages, Scores, Site
+from ..program.provider import Provider
 
 Refusal = NewType("Refusal", str)
 """Why a kernel cannot be used, with the values that decide it."""
@@ -53,6 +54,11 @@ class Kernel:
     """False for a kernel that reads the model's own weight and has no constant."""
     keeps_addresses: bool = False
     """Whether a new constant is copied into the old one, which a CUDA graph may have captured."""
+
+    @property
+    def provider(self) -> Provider | None:
+        """What takes this kernel's sites as steps of a program. Without one, each is a call."""
+        return None
 
     def is_supported(self, device: Device) -> Refusal | None:
         """Refuses for want of hardware or a library."""
@@ -126,6 +132,8 @@ def refuse_dtype(site: Site) -> Refusal | None:
 
 
 def refuse_float_cache(site: AttentionSite) -> Refusal | None:
+    if site.has_sinks:
+        return Refusal("takes no attention sinks")
     if site.cache_dtype is None or site.cache_dtype in FLOATS:
         return Refusal("needs an 8-bit paged cache; the device's own attention serves the rest")
     return None

@@ -11,7 +11,7 @@ from torch import Tensor
 from ..formats import int8, packing, pages, product
 from ..formats.format import Quantized
 from ..passes.graph.sites import AttentionSite, Heads, LinearSite, Pages, Scores
-from .interface import Device, Kernel, Refusal, refuse_dtype
+from .interface import Device, Kernel, Refusal, refuse_dtype, refuse_float_cache
 from .libraries import load_operator, refuse_extension
 from .quantized import LibraryKernel, WeightOnlyKernel
 
@@ -126,7 +126,7 @@ class IpexPagedAttention(Kernel):
     def can_implement(self, site: AttentionSite) -> Refusal | None:
         if site.cache_dtype is not torch.float8_e5m2:
             return Refusal('needs a paged cache with kv_cache_dtype="fp8_e5m2"')
-        return refuse_dtype(site)
+        return refuse_float_cache(site) or refuse_dtype(site)
 
     def load(self) -> None:
         load_operator(_LIBRARY, "torch_ipex.flash_attn_varlen_func")

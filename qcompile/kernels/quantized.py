@@ -11,6 +11,7 @@ from ..formats.format import Layout, Quantized, parse_format
 from ..formats.product import conditioned_product
 from ..formats.rounding import quantize
 from ..passes.graph.sites import LinearSite
+from ..program.steps.linear import Rounding
 from .interface import Kernel, Refusal, digest, refuse_to_quantize
 
 SCHEMES = {"dynamic": "a8", "none": "a16"}
@@ -64,6 +65,10 @@ class QuantizedKernel(Kernel):
         bound.stored = site.stored
         bound._identity = self.name, str(format)
         return bound
+
+    @property
+    def rounding(self) -> Rounding:
+        return Rounding(str(self.layout.format), self.activation_scheme)  # type: ignore[arg-type]
 
     def prepare(self, weight: Tensor) -> Any:
         return self.adopt(weight) if self.stored else self.round_to_nearest(weight)

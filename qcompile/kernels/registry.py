@@ -8,7 +8,8 @@ from typing import Any
 import torch
 
 from ..config import Config
-from ..passes.graph.sites import Site
+from ..passes.graph.sites import AttentionSite, Site
+from ..program.provider import REFERENCE, Provider
 from . import aten, cpu, ipex, libraries, onednn, triton, xla
 from .cpu.native import describe_cpu
 from .interface import Device, Kernel
@@ -62,6 +63,12 @@ def describe(device: torch.device, isa_cap: str | None) -> Device:
     if device.type == "xla" and "torch_xla.core.xla_model" in sys.modules:
         found = replace(found, name=sys.modules["torch_xla.core.xla_model"].xla_device_kind())
     return replace(found, libraries=libraries.installed())
+
+
+def provider_for(device: torch.device) -> Provider:
+    """What runs a program that comes without kernels of its own."""
+    kernel = kernel_for(AttentionSite(64, 64), device, attention_dtype="float")
+    return (kernel and kernel.provider) or REFERENCE
 
 
 @functools.lru_cache(1024)

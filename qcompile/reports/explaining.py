@@ -17,7 +17,7 @@ from ..weights.layers import QuantizedLinear
 from ..weights.notes import notes_on
 from ..weights.records import Record
 from ..weights.store import model_tensors
-from .report import Report, Site
+from .report import Graph, Report, Site
 
 
 def explain(model: Any) -> Report:
@@ -69,7 +69,21 @@ def explain(model: Any) -> Report:
         graphs=len({id(record.planner) for record in records}),
         config_hash=digest(sorted(set(filter(None, hashes.values())))),
         notes=[*notes_on(model), *_notes(model, records)],
+        outlines=_outlines(records),
     )
+
+
+def _outlines(records: list[Record]) -> list[Graph]:
+    plans = {id(record.plan): record.plan for record in records}.values()
+    outlines = [plan.lowered.outline for plan in plans if plan.lowered is not None]
+    return [
+        Graph(
+            len(programs), sum(len(program.steps) for program in programs), list(calls[0]),
+            [name for names in calls[1:-1] for name in names], list(calls[-1]),
+        )
+        for programs, calls in outlines
+        if programs
+    ]  # fmt: skip
 
 
 def _size(model: nn.Module, name: str, tensor: Tensor) -> int:
@@ -107,7 +121,7 @@ def _site(
 def _unseen(model: nn.Module, name: str, weight: Tensor, records: list[Record]) -> Site:
     kind, reason = "linear", "no graph has seen it used as a linear layer's weight"
     for record in records:
-        if record.planner.reason_to_leave and any(used() is weight for used in record.inputs):
+        if record.planner.reason_to_leave and any(used is weight for used in record.weights):
             reason = record.planner.reason_to_leave
     if naming.is_convolution(model, name, weight):
         kind, reason = "convolution", "no kernel takes convolutions"

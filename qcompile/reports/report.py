@@ -4,7 +4,7 @@ import dataclasses
 import glob
 import math
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -39,6 +39,31 @@ class Site:
         return reasons[-1] if reasons else ""
 
 
+@dataclass(frozen=True)
+class Graph:
+    """How one compiled graph runs."""
+
+    programs: int
+    """Each is one native call."""
+    steps: int
+    before: list[str]
+    between: list[str]
+    after: list[str]
+    """These three name the operators that run as written around the programs."""
+
+    def __str__(self) -> str:
+        text = f"{_counted(self.programs, 'native program')} of {_counted(self.steps, 'step')}"
+        for where in ("between", "before", "after"):
+            if counts := Counter(getattr(self, where)):
+                names = (name if n == 1 else f"{name} x{n}" for name, n in counts.items())
+                text += f"; {where}: {', '.join(names)}"
+        return text
+
+
+def _counted(count: int, noun: str) -> str:
+    return f"{count} {noun}{'s' * (count != 1)}"
+
+
 @dataclass(frozen=True, repr=False)
 class Report:
     sites: list[Site]
@@ -49,6 +74,13 @@ class Report:
     notes: list[str] = field(default_factory=list)
     kv_cache_dtype: str = "auto"
     """From `audit`: the 8-bit cache whose rounding is part of attention's error, if any."""
+    outlines: list[Graph] = field(default_factory=list)
+    """For each graph that has native programs, in the order of their latest calls."""
+
+    @property
+    def programs(self) -> int:
+        """The most native programs that one graph runs."""
+        return max((graph.programs for graph in self.outlines), default=0)
 
     @property
     def suggested_skip(self) -> list[str]:
@@ -87,11 +119,14 @@ class Report:
         return list(dict.fromkeys(glob.escape(site.name) or "*" for site in sites + skipped))
 
     def to_dict(self) -> dict[str, Any]:
-        advice = {name: getattr(self, name) for name in ("suggested_skip", "suggested_options")}
-        return dataclasses.asdict(self) | advice
+        derived = {
+            name: getattr(self, name)
+            for name in ("programs", "suggested_skip", "suggested_options")
+        }
+        return dataclasses.asdict(self) | derived
 
     def __repr__(self) -> str:
-        graphs = f"{self.graphs} graph{'s' * (self.graphs != 1)}"
+        graphs = _counted(self.graphs, "graph")
         share = f"{self.coverage:.1%} of weights quantized"
         lines = [f"qcompile: {share}, {graphs}, config {self.config_hash}"]
         groups: dict[object, list[Site]] = defaultdict(list)
@@ -101,6 +136,10 @@ class Report:
             )
         header = ["site", "count", "kernel", "format", "before", "after", "error", "why"]
         lines += table([header, *map(_row, groups.values())]) if groups else []
+        lines += [
+            f"{_counted(n, 'graph')} with {text}"
+            for text, n in Counter(map(str, self.outlines)).items()
+        ]
         if any(site.error is not None for site in self.sites):
             advice = ", ".join(f"{name}={x!r}" for name, x in self.suggested_options.items())
             lines.append(f"suggested: {advice}" if advice else "no site's error stands out")

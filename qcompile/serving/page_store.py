@@ -50,6 +50,9 @@ def needs_gradient(states: list[Tensor]) -> bool:
 def page_dtype(kv_cache_dtype: str, dtype: torch.dtype, device: torch.device) -> torch.dtype:
     if kv_cache_dtype != "auto" and device.type not in ("cpu", "cuda", "xla", "xpu"):
         raise ValueError(f'{device.type} cannot hold kv_cache_dtype="{kv_cache_dtype}"; use auto')
+    # XLA cannot read FP8 as bytes, which large keys need, and it widens either type to attend.
+    if kv_cache_dtype != "auto" and device.type == "xla":
+        return torch.int8
     return DTYPES.get(kv_cache_dtype, dtype)
 
 

@@ -19,18 +19,6 @@ class Pool(NamedTuple):
     table: Tensor
 
 
-class _NoBackward(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, cached: Tensor, new: Tensor) -> Tensor:
-        return cached.clone()
-
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> Any:
-        raise RuntimeError(
-            "no gradient passes through qcompile.KVCache; train with use_cache=False"
-        )
-
-
 class Step(Cache):
     """Adds `new` tokens to each sequence, which brings the longest to `total`."""
 
@@ -55,9 +43,6 @@ class Step(Cache):
         torch.ops.qcompile.cache_append(*cache, key_states, value_states)
         keys, values = torch.ops.qcompile.cache_read(*cache, self.total, value_states.dtype)
         self.written += (layer_idx,)
-        if key_states.requires_grad or value_states.requires_grad:
-            guarded: Any = _NoBackward.apply
-            return guarded(keys, key_states), guarded(values, value_states)
         return keys, values
 
     def get_seq_length(self, layer_idx: int = 0) -> int:

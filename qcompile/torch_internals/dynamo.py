@@ -6,6 +6,7 @@ import sys
 from collections.abc import Callable, Iterator
 from types import CodeType, FrameType, FunctionType
 from typing import Any, NamedTuple
+from unittest import mock
 
 import torch
 from torch import nn
@@ -131,8 +132,17 @@ def _tracing_for_any_shape(graph_limit: int) -> Iterator[None]:
     with (
         torch._dynamo.config.patch(settings),
         shape_config.patch(use_duck_shape=False),  # type: ignore[attr-defined]
+        _tracing_each_nested_region(),
     ):
         yield
+
+
+def _tracing_each_nested_region() -> contextlib.AbstractContextManager[object]:
+    """Dynamo fails to reuse a `nested_compile_region` once one of its open sizes has been fixed."""
+    regions = sys.modules.get("torch._dynamo.variables.invoke_subgraph")
+    if not hasattr(regions, "has_reuse_entries"):
+        return contextlib.nullcontext()
+    return mock.patch.object(regions, "has_reuse_entries", return_value=False)
 
 
 class Outcome(NamedTuple):

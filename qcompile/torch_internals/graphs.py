@@ -21,6 +21,26 @@ def sizes_of_one_stay_open() -> Any:
     return shape_config.patch(backed_size_oblivious=True)  # type: ignore[attr-defined]
 
 
+def has_data_dependent_size(example: Any) -> bool:
+    from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
+
+    return bool(free_unbacked_symbols(example))
+
+
+def simpler_sizes(example: Any) -> dict[Any, Any]:
+    """For each expression that a graph's guards hold equal to a shorter one, that shorter one."""
+    if (sizes := example.fake_mode.shape_env) is None:
+        return {}
+    asserted = (fact for facts in sizes.deferred_runtime_asserts.values() for fact in facts)
+    facts = (sizes.replace(fact.expr) for fact in (*sizes.guards, *asserted))
+    sides = (
+        sorted(f.args, key=lambda x: (x.count_ops(), len(x.free_symbols), str(x)))
+        for f in facts
+        if f.is_Equality
+    )
+    return {longer: shorter for shorter, longer in sides}
+
+
 def input_path(node: Node) -> str:
     """How Dynamo reaches an input, such as `L['self']._modules['fc']._parameters['weight']`."""
     name = getattr(getattr(node, "_dynamo_source", None), "name", "")
@@ -35,6 +55,8 @@ def held_as(path: str) -> str | None:
 
 def dotted(path: str) -> str:
     """An `input_path` in the style of `named_parameters`."""
+    if "[" not in path:
+        return path
     parts = re.findall(r"\._(?:modules|parameters|buffers)\['([^']*)'\]", path)
     return ".".join(parts or re.findall(r"\w+", path)[-1:])
 

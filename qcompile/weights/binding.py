@@ -9,7 +9,7 @@ from typing import Any
 
 from torch import Tensor, UntypedStorage, nn
 
-from ..compiler.planning import Plan, Planner
+from ..compiler.planning import Plan, Planner, Roles
 from ..passes.graph.values import example
 from ..torch_internals.tensors import (
     forget_real_tensors,
@@ -21,6 +21,7 @@ from .calibrated import Calibration, calibrations
 from .notes import set_note
 from .polling import Seal, picker, poll
 from .records import Record, clock
+from .roles import roles_of
 from .store import fold
 from .watch import LOCK
 
@@ -43,9 +44,13 @@ def _locate(weights: Sequence[Tensor]) -> tuple[list[UntypedStorage], _Key]:
 class _Binding:
     """One set of weights, and their constants."""
 
-    def __init__(self, record: Record, calibrations: Mapping[int, Calibration]) -> None:
+    def __init__(
+        self, record: Record, roles: Roles, calibrations: Mapping[int, Calibration]
+    ) -> None:
         """`calibrations` is by a weight's position."""
         self.record = record
+        self.roles = roles
+        self.constants: list[Any] = []
         self.calibrations = calibrations
         places = [record.planner.places[i] for i in record.plan.folds]
         self._folded = sorted({place.weight for place in places if place.weight is not None})
@@ -53,12 +58,12 @@ class _Binding:
         self.references: list[Any] = []
 
     def release(self) -> None:
-        self._sealed = None
+        self._sealed, self.constants = None, []
 
-    def constants(
+    def arguments(
         self, weights: Sequence[Tensor], storages: Sequence[UntypedStorage]
     ) -> list[Any] | None:
-        """None if a weight may have been written. Takes no lock."""
+        """What the plan takes after the graph's inputs. None if a weight may have been written."""
         if (sealed := self._sealed) is None or not sealed[0].is_intact(weights, storages):
             return None
         # Another thread may just have armed a wire again, but it has released us first.
@@ -81,25 +86,30 @@ class _Binding:
             entries.append(fold(polled[place.weight], place.view, kernel, cache_dir, calibration))
         self.record.note(weights, entries)
         constants, watches = [x.constant for x in entries], [x.watch for x in polled.values()]
+        self.constants = constants
+        arguments = [] if plan.lowered is None else plan.lowered.bind(constants)
         for watch in watches:
             watch.users.add(self)
         if all(watch.is_quiet for watch in watches):
-            self._sealed = Seal(polled), constants
+            self._sealed = Seal(polled), arguments
         if model is not None and watches:
             exposed = sum(watch.is_exposed for watch in watches)
             set_note(model, "watch", _EXPOSED.format(exposed) if exposed else None)
-        return constants
+        return arguments
 
 
 class Binder:
     def __init__(
         self,
         planner: Planner,
+        plan: Callable[..., Plan],
         as_written: Callable[..., Any],
         model: Callable[[], nn.Module | None],
         as_trained: Callable[..., Any] | None,
     ) -> None:
-        """`as_trained` runs the calls that must agree with a call that has gradients."""
+        """`plan` takes the roles. `as_trained` runs calls that must agree with one that trains."""
+        self._plan = plan
+        self._plans = functools.cache(plan)
         self._as_trained = as_trained
         self._sharded = planner.captured.sharded
         self._planner = planner
@@ -121,12 +131,25 @@ class Binder:
         weights = self._pick_weights(inputs)
         storages, key = _locate(weights)
         binding = self._bindings.get(key)
-        if binding is None or (constants := binding.constants(weights, storages)) is None:
-            binding, constants = self._bind(weights)
-        record = binding.record
-        record.last_call = next(clock)
-        run = _comparison(record).run if auditing.get() else record.plan.run
-        return self._as_written(*args) if run is None else run(*inputs, *constants)
+        if binding is None or (arguments := binding.arguments(weights, storages)) is None:
+            binding, arguments = self._bind(weights)
+        binding.record.last_call = next(clock)
+        if (lowered := binding.record.plan.lowered) is None:
+            return self._as_written(*args)
+        return self._audit(inputs, weights) if auditing.get() else lowered.run(*inputs, *arguments)
+
+    def _audit(self, inputs: Sequence[Any], weights: Sequence[Tensor]) -> Any:
+        with LOCK:
+            binding, _ = self._bind(weights)
+            constants, errors = binding.constants, binding.record.errors
+
+        def compare(place: int, result: Tensor, expected: Tensor) -> None:
+            squares = ((result.double() - expected.double()).square(), expected.double().square())
+            errors.setdefault(place, []).append((float(squares[0].sum()), float(squares[1].sum())))
+
+        lowered = self._plan(binding.roles, compare).lowered
+        assert lowered is not None
+        return lowered.run(*inputs, *lowered.bind(constants))
 
     def _bind(self, weights: Sequence[Tensor]) -> tuple[_Binding, list[Any]]:
         with LOCK:
@@ -135,9 +158,10 @@ class Binder:
             (storages, key), model = _locate(aliases), self._model()
             if (binding := self._bindings.get(key)) is not None:
                 return binding, binding.update(weights, aliases, model)
-            record = Record(self._planner, self._planner.plan(weights, model), weights, model)
-            binding = _Binding(record, calibrations(weights, model))
-            constants = binding.update(weights, aliases, model)
+            roles = roles_of(self._planner, weights, model)
+            record = Record(self._planner, self._plans(roles), weights, model)
+            binding = _Binding(record, roles, calibrations(weights, model))
+            arguments = binding.update(weights, aliases, model)
             drop = functools.partial(_drop, weakref.ref(self), key)
             binding.references = [weakref.ref(storage, drop) for storage in storages]
             self._bindings[key] = binding
@@ -145,19 +169,9 @@ class Binder:
                 from ..reports.explaining import explain
 
                 _log.info("%s", explain(model))
-            return binding, constants
+            return binding, arguments
 
 
 def _drop(binder: "weakref.ref[Binder]", key: _Key, _: object) -> None:
     if (alive := binder()) is not None:
         alive._bindings.pop(key, None)
-
-
-def _comparison(record: Record) -> Plan:
-    def compare(place: int, result: Tensor, expected: Tensor) -> None:
-        error = (result.double() - expected.double()).square().sum()
-        record.errors.setdefault(place, []).append(
-            (float(error), float(expected.double().square().sum()))
-        )
-
-    return record.planner.plan_comparison(record.plan, compare)

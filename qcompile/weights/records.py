@@ -1,6 +1,5 @@
 """What each graph did with each set of weights, kept for as long as those weights live."""
 
-import functools
 import itertools
 import weakref
 from collections.abc import Callable, Mapping, Sequence
@@ -55,12 +54,6 @@ class Record:
         """From an audit: each place's squared error and squared norm, per call."""
         self.last_call = next(clock)
         Record._all.add(self)
-
-    @property
-    def inputs(self) -> list[Callable[[], Tensor | None]]:
-        """Each gives a weight that ran, if the model that `of` found this for has it."""
-        tensors = _by_id(self._asked_about())
-        return [functools.partial(identity.find, tensors) for identity in self._identities]
 
     @property
     def weights(self) -> list[Tensor | None]:

@@ -25,49 +25,78 @@ int main(int count, char** words) {
     tensors.emplace_back(std::istreambuf_iterator<char>(file), std::istreambuf_iterator<char>());
   }
 
-  Program before{{}, 0}, program{{}, 0};
-  Call call{{}, {}, 1, 0, 2};
-  Rows output{0, false, Type::float32, 0};
+  // Each view has a layout of its own, and all sizes are constants.
+  Schedule schedule{{{}}, {}, {{}}, 0, 0, {}, {}, {}, {1, 0}, {1 << 30, 0}};
+  const auto view = [&](int value, Type type, std::vector<Index> shape,
+                        std::vector<Index> strides = {}) {
+    Layout layout{type, {}, {}, {}, {}};
+    Index dense = 1;
+    for (int dim = shape.size() - 1; dim >= 0; dense *= shape[dim--]) {
+      layout.shape.insert(layout.shape.begin(), {shape[dim], 0});
+      layout.strides.insert(layout.strides.begin(), {strides.empty() ? dense : strides[dim], 0});
+    }
+    schedule.layouts.push_back(layout);
+    return View{value, std::int32_t(schedule.layouts.size() - 1)};
+  };
+  std::vector<Step>& steps = schedule.phases[0].steps;
   if (linear) {
-    call.length = number(0);
-    output.width = number(2);
+    const Index tokens = number(0), inputs = number(1), outputs = number(2);
     const Format format{Codes(number(3)), number(4), number(5),     Type(number(6)),
                         number(7) != 0,   false,     number(9) != 0};
-    const Branch branch{{2, {}}, Activation::none, {}, {}, output};
-    const Rows input{1, false, Type::float32, number(1)};
-    program.steps.push_back(LinearStep{input, {}, {}, {branch}, format, float(number(8))});
+    const Branch branch{{view(2, Type::int8, {1}), {}},
+                        Activation::none,
+                        {},
+                        {},
+                        view(0, Type::float32, {tokens, outputs}),
+                        outputs};
+    steps.push_back(Linear{view(1, Type::float32, {tokens, inputs}),
+                           inputs,
+                           {},
+                           {},
+                           {branch},
+                           format,
+                           float(number(8))});
+    tensors[0].resize(4 * tokens * outputs);
   } else {
-    const Index heads = number(0), keys = number(2), size = number(3);
-    call.length = number(1);
-    output.width = heads * size;
-    call.numbers = {0, size, output.width, keys};
-    const auto read = [&](Index place) {
-      return Heads{Strided{place, Type::float32, 0}, heads, size, {}};
+    const Index heads = number(0), queries = number(1), keys = number(2), size = number(3);
+    const auto read = [&](int value, Index tokens) {
+      return Heads{view(value, Type::float32, {1, heads, tokens, size}, {0, size, heads * size, 1}),
+                   {},
+                   {},
+                   false};
     };
-    const Masking causal{{}, {}, 0, Causal::from_end, false};
-    AttentionStep step{read(1), DenseKeys{read(2), read(3)}, 3, causal, 0.25f, 0, false, output};
+    const DenseKeys dense{read(2, keys), read(3, keys)};
+    const Masking causal{{}, {}, {}, 0, Causal::from_end, false};
+    Attention step{read(1, queries),       dense, {keys, 0}, causal, 0.25f, 0, {}, false,
+                   read(0, queries).tensor};
     if (std::string(words[2]) == "paged") {
-      // One page holds all the keys. The first run appends them.
+      // One page holds all the keys.
       const Index page_size = (keys + 15) / 16 * 16, rows = 2 * heads * page_size;
       const auto length = std::int32_t(keys);
+      const auto type = Type(number(4));
       tensors.insert(tensors.end(), {Bytes(4 * rows * size), Bytes(4 * rows), Bytes(4), Bytes(4)});
       std::memcpy(tensors.back().data(), &length, sizeof length);
-      call.numbers.insert(call.numbers.end(), {1, 0, 0, 1});
-      const Pages pages{4, 5, 6, 7, 4, Type(number(4)), 0, 1, heads, page_size, size};
-      before.steps.push_back(AppendStep{read(2), read(3), pages});
+      Pages pages{view(4, type, {1, 1, 2, heads, page_size, size}),
+                  {},
+                  view(6, Type::int32, {1, 1}),
+                  view(7, Type::int32, {1}),
+                  0};
+      if (type >= Type::int8) pages.scales = view(5, Type::float32, {1, rows});
+      steps.push_back(Append{dense.key, dense.value, pages});
       step.keys = pages;
     } else {
       step.quantized = number(4) != 0;
     }
-    program.steps.push_back(step);
+    steps.push_back(step);
+    tensors[0].resize(4 * queries * heads * size);
   }
-  tensors[0].resize(4 * call.length * output.width);
+  Call call{{}, {}, 2};
   for (auto& tensor : tensors) call.addresses.push_back(std::uintptr_t(tensor.data()));
+  schedule.given = tensors.size();
 
   for (const auto& [name, target] : targets()) {
     if (name != words[1]) continue;
-    if (!before.steps.empty()) target.run(before, {call.addresses, call.numbers, 1, number(2), 2});
-    target.run(program, call);
+    target.run(schedule, call);
     std::cout.write(tensors[0].data(), tensors[0].size());
     return 0;
   }

@@ -1,5 +1,6 @@
 """`torch.ops.qcompile`. Registered on import, so that an exported program finds them."""
 
-from . import fused as fused
 from . import paged as paged
+from . import program as program
 from . import quantized as quantized
+from . import version1 as version1

@@ -6,12 +6,15 @@ import torch
 from torch import Tensor
 
 from ...formats import pages as reference
-from ...kernels.cpu import memory, single
+from ...kernels.cpu import memory
 from ...kernels.cpu.native import NativeKernel
 from ...kernels.interface import FLOATS, Kernel
-from ...kernels.registry import kernel_for
+from ...kernels.registry import kernel_for, provider_for
 from ...passes.graph import nodes
 from ...passes.graph.sites import AttentionSite, Heads, Pages, Scores
+from ...program import eager
+from ...program.values import View
+from ...program.writer import Writer
 from .library import expect, operator
 
 _CACHE = "Tensor block_table, Tensor lengths, int layer"
@@ -62,12 +65,12 @@ def _check_append(*arguments: Any) -> None:
 def _append(*arguments: Any) -> None:
     """`lengths` counts the new tokens too."""
     _check_append(*arguments)
-    pages, _, table, lengths, _, key, _ = arguments
-    if isinstance(kernel := _kernel(pages, key.dtype), NativeKernel):
-        single.run(single.Call.append, kernel, *arguments)
-    else:
-        reference.check_table(pages, table, lengths, key.shape[2])
-        reference.append(*arguments)
+    eager.run(provider_for(arguments[0].device), _write_append, *arguments)
+
+
+def _write_append(writer: Writer, *arguments: Any) -> list[View]:
+    writer.append(*arguments)
+    return []
 
 
 def _fake_read(*arguments: Any) -> tuple[Tensor, Tensor]:

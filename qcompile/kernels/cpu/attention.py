@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from ...passes.graph.sites import AttentionSite, Heads, Pages, Scores
+from ...program import eager
 from ..interface import Refusal, refuse_dtype
-from . import single
 from .native import NativeKernel
 
 
@@ -35,4 +35,4 @@ class NativeAttention(NativeKernel):
     def attend(
         self, query: Heads, keys: tuple[Heads, Heads] | Pages, scores: Scores, dtype: torch.dtype
     ) -> Tensor:
-        return single.run(single.Call.attention, self, query, keys, scores, dtype)[0]
+        return eager.attention(self.provider, self.format == "int8", query, keys, scores, dtype)

@@ -1,6 +1,6 @@
 """Linear layers in every format, straight from the packed bytes."""
 
-import itertools
+import functools
 import math
 from typing import Any
 
@@ -11,10 +11,16 @@ from ...formats import packing
 from ...formats.format import Format, Layout
 from ...formats.rounding import conditioning_for
 from ...passes.graph.sites import Branch, Product
+from ...program import eager
+from ...program.provider import Bound
+from ...program.sizes import symbol
+from ...program.steps.linear import Rounding
+from ...program.values import View
+from ...program.writer import Writer
 from ...torch_internals.tensors import address
 from ..quantized import PackedKernel
-from . import memory, single
-from .native import NativeKernel, element_type, module
+from . import memory
+from .native import NativeKernel, targets
 
 
 def allocate_packed(layout: Layout) -> Tensor:
@@ -34,7 +40,8 @@ class NativeLinear(PackedKernel, NativeKernel):
         format, matrices = self.layout.format, weight if weight.dim() == 3 else weight[None]
         chosen = [conditioning_for(matrix, format) for matrix in matrices]
         # Nothing but this kernel reads a constant, so it needs no room that it does not use.
-        room = () if self.stored else (max(map(packing.part_count, chosen)),)
+        # A program needs the stride of a stack, whatever the values.
+        room = () if self.stored or weight.dim() == 3 else (max(map(packing.part_count, chosen)),)
         packed = _allocate(len(matrices), *packing.packed_shape(self.layout, *room))
         pack_panels = self._pack_int8 if format.codes == "int8" else packing.pack_panels
         for to, matrix, conditioning in zip(packed, matrices, chosen, strict=True):
@@ -44,43 +51,58 @@ class NativeLinear(PackedKernel, NativeKernel):
     def _pack_int8(self, weight: Tensor, _: Format, packed: Tensor) -> None:
         if 1 not in weight.stride():
             weight = weight.contiguous()
-        self.target.pack(_matrix(weight), address(packed), torch.get_num_threads())
+        targets()[self.isa].pack(_matrix(weight), address(packed), torch.get_num_threads())
 
     def read_rows(self, packed: Tensor, rows: Tensor) -> Tensor:
         """Some output channels of an int8 weight, in float32."""
         numbers, (format, out_features, in_features) = rows.flatten().tolist(), self.layout
         result = torch.empty(*rows.shape, in_features, dtype=torch.float32, device="cpu")
         matrix = _matrix(result.view(-1, in_features))
-        self.target.unpack(address(packed), out_features, format.conditioned, numbers, matrix)
+        targets()[self.isa].unpack(
+            address(packed), out_features, format.conditioned, numbers, matrix
+        )
         return result
 
     def __call__(self, x: Tensor, constant: Tensor, bias: Tensor | None) -> Tensor:
-        branch = Branch(Product(constant, bias, x.dtype), x.dtype)
-        widths = [self.layout.out_features]
-        return single.run(single.Call.fused_linear, self, x, None, [branch], widths)[0]
+        rows, biases = x.reshape(-1, x.shape[-1]), [] if bias is None else [bias]
+        run = _product(self, *self.layout[1:], x.dtype, *(vector.dtype for vector in biases))
+        (y,) = run([len(rows)], [rows, *biases], [constant])
+        return y.view(*x.shape[:-1], y.shape[1])
 
     def multiply_experts(self, x: Tensor, constant: Tensor, ends: Tensor) -> Tensor:
-        """Rows past the last end belong to another rank's experts, and give zero."""
-        bounds, x = [0, *ends.tolist()], x.contiguous()
-        if bounds != sorted(bounds) or bounds[-1] > len(x) or len(ends) != len(constant):
-            raise ValueError(f"the experts' ends must rise to at most {len(x)}, got {bounds[1:]}")
-        y = x.new_empty(len(x), self.layout.out_features)
-        if bounds[-1] < len(x):
-            y[bounds[-1] :] = 0
-        program = single.product_program(self, x.dtype, *self.layout[1:])
-        y_at, x_at, weight_at = map(_row_addresses, (y, x, constant))
-        for expert, (first, end) in enumerate(itertools.pairwise(bounds)):
-            if first < end:
-                program.run_at([y_at[first], x_at[first], weight_at[expert]], [], end - first, 1)
-        return y
+        outputs = self.layout.out_features
+        return eager.run(self.provider, _write_experts, self.rounding, outputs, x, constant, ends)[
+            0
+        ]
 
 
-def _row_addresses(dense: Tensor) -> range:
-    start = address(dense)
-    return range(start, start + dense.nbytes, dense.shape[1:].numel() * dense.element_size())
+@functools.lru_cache(1024)
+def _product(
+    kernel: NativeLinear,
+    outputs: int,
+    inputs: int,
+    dtype: torch.dtype,
+    bias: torch.dtype | None = None,
+) -> Bound:
+    """One program for any count of rows. Equal kernels may differ in their sizes."""
+    writer, rows = Writer(), symbol(0)
+    x = writer.value("input", dtype, [rows, inputs])
+    weight = writer.value("weight", packing.DTYPE, packing.packed_shape(kernel.layout))
+    product = Product(weight, bias and writer.value("input", bias, [outputs]), dtype)
+    y = writer.value("output", dtype, [rows, outputs])
+    writer.linear(kernel.rounding, x, None, [Branch(product, dtype)], {0: y})
+    return kernel.provider.load(writer.program(writer.steps, [y.value], 1)[0])(())
 
 
-def _matrix(tensor: Tensor) -> Any:
-    return module().Matrix(
-        address(tensor), element_type(tensor.dtype), *tensor.shape, *tensor.stride()
-    )
+def _write_experts(
+    writer: Writer, rounding: Rounding, outputs: int, x: View, *rest: View
+) -> list[View]:
+    y = writer.value("output", x.dtype, [x.shape[0], outputs])
+    writer.experts(rounding, x, *rest, y)  # type: ignore[call-arg]
+    return [y]
+
+
+def _matrix(tensor: Tensor) -> dict[str, Any]:
+    names = "rows", "columns", "row_stride", "column_stride"
+    sizes = dict(zip(names, (*tensor.shape, *tensor.stride()), strict=True))
+    return {"address": address(tensor), "type": str(tensor.dtype).removeprefix("torch."), **sizes}

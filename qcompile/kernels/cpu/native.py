@@ -4,10 +4,9 @@ import functools
 import importlib
 from typing import Any
 
-import torch
-
 from ...config import INSTRUCTION_SETS
 from ..interface import Device, Kernel, Refusal
+from .provider import NativeProvider
 
 
 @functools.cache
@@ -29,8 +28,8 @@ def describe_cpu(isa_cap: str | None) -> Device:
 
 
 @functools.cache
-def element_type(dtype: torch.dtype) -> Any:
-    return module().Type[str(dtype).removeprefix("torch.")]
+def provider_for(isa: str) -> NativeProvider:
+    return NativeProvider(targets()[isa])
 
 
 class NativeKernel(Kernel):
@@ -39,8 +38,8 @@ class NativeKernel(Kernel):
     isa: str
 
     @property
-    def target(self) -> Any:
-        return targets()[self.isa]
+    def provider(self) -> NativeProvider:
+        return provider_for(self.isa)
 
     def is_supported(self, device: Device) -> Refusal | None:
         if device.native_error is not None:

@@ -102,7 +102,7 @@ class TritonPagedAttention(TritonKernel):
     def attend(self, query: Heads, keys: Any, scores: Scores, dtype: torch.dtype) -> Tensor:
         assert isinstance(keys, Pages)
         y: Tensor = torch.ops.qcompile.triton_paged_attention(
-            query.token_major(dtype), *keys[:6], *scores
+            query.token_major(dtype), *keys[:6], *scores[:8]
         )
         return y
 

@@ -1,0 +1,94 @@
+"""Cuts a program into phases, within which each thread can take its own sequences."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from ...program.program import Program
+from ...program.records import views
+from ...program.sizes import Size, divide
+from ...program.steps.attention import Append, Attention
+from ...program.steps.linear import Experts, Linear
+from ...program.steps.step import Step
+from ...program.values import Value, View
+
+
+class Phase(NamedTuple):
+    steps: list[Step]
+    is_separable: bool
+    """Whether each sequence's rows come from that sequence's alone, all through the steps."""
+
+    @property
+    def tokens(self) -> Size:
+        """Zero if there is no gain in separating them."""
+        rows = (step.input.shape[0] for step in self.steps if isinstance(step, Linear))
+        return next(rows, 0) if self.is_separable else 0
+
+
+def count_sequences(steps: Sequence[Step]) -> Size:
+    """Without attention, each token is a sequence."""
+    sizes = [step.output.shape[0] for step in steps if isinstance(step, Attention)]
+    sizes += [step.input.shape[0] for step in steps if isinstance(step, Linear)]
+    return next(iter(sizes), 1)
+
+
+def advance(view: View, sequences: Size) -> Size | None:
+    """How far apart the rows of two sequences start, if the rows divide among them."""
+    rows = divide(view.shape[0], sequences)
+    return None if rows is None else rows * view.strides[0]
+
+
+def _stays_in_its_part(view: View, value: Value, sequences: Size) -> bool:
+    """The last sequence's rows end within the value, so each sequence's end within its share."""
+    step = advance(view, sequences)
+    return step is not None and step * sequences == value.extent
+
+
+def split(program: Program, sequences: Size) -> list[Phase]:
+    prologue, rest = _prologue(program.steps)
+    phases, written = [Phase(prologue, False)], set[int]()
+    for step in rest:
+        found = list(views(step))
+        apart = [
+            use != "table" and _stays_in_its_part(view, program.values[view.value], sequences)
+            for view, use in found
+        ]
+        is_separable = step.by_rows and all(
+            is_apart if use == "result" else use == "table" or advance(view, sequences) is not None
+            for (view, use), is_apart in zip(found, apart, strict=True)
+        )
+        mixes = any(v.value in written and not ok for (v, _), ok in zip(found, apart, strict=True))
+        if is_separable != phases[-1].is_separable or (is_separable and mixes):
+            phases.append(Phase([], is_separable))
+            written = set()
+        phases[-1].steps.append(step)
+        written.update(view.value for view, use in found if use == "result")
+    return _joined(phases)
+
+
+def _joined(phases: list[Phase]) -> list[Phase]:
+    """Those that gain nothing from being separable become one with their like."""
+    joined: list[Phase] = []
+    for phase in phases:
+        if phase.tokens == 0 and joined and not joined[-1].is_separable:
+            joined[-1].steps.extend(phase.steps)
+        else:
+            joined.append(Phase(phase.steps, phase.tokens != 0))
+    return joined
+
+
+def _prologue(steps: Sequence[Step]) -> tuple[list[Step], list[Step]]:
+    """Puts first what needs no layer's result, such as a table that all sequences share."""
+    early: list[Step] = []
+    late: list[Step] = []
+    touched = set[int]()
+    has_appended = False
+    for step in steps:
+        found = list(views(step))
+        has_appended |= isinstance(step, Append)
+        is_layer = isinstance(step, Linear | Experts | Attention)
+        if is_layer or has_appended or any(view.value in touched for view, _ in found):
+            late.append(step)
+            touched.update(view.value for view, use in found if use == "result")
+        else:
+            early.append(step)
+    return early, late

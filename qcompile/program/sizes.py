@@ -1,0 +1,83 @@
+"""Sizes that vary between calls: polynomials in a program's numbered symbols."""
+
+import math
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import TypeAlias
+
+Term = tuple[int, ...]
+"""A coefficient, and then the symbols that it multiplies, in order."""
+
+
+@dataclass(frozen=True, slots=True)
+class Polynomial:
+    """Has at least one symbol. Arithmetic gives a plain int once none is left."""
+
+    terms: tuple[Term, ...]
+
+    def __add__(self, other: "Size") -> "Size":
+        return _collect([*self.terms, *terms_of(other)])
+
+    def __mul__(self, other: "Size") -> "Size":
+        if other == 1:
+            return self
+        return _collect((a[0] * b[0], *a[1:], *b[1:]) for a in self.terms for b in terms_of(other))
+
+    def __sub__(self, other: "Size") -> "Size":
+        return self + other * -1
+
+    def __rsub__(self, other: "Size") -> "Size":
+        return self * -1 + other
+
+    __radd__, __rmul__ = __add__, __mul__
+
+    def __repr__(self) -> str:
+        factors = ([f"{c}"] * (c != 1 or not s) + [f"s{i}" for i in s] for c, *s in self.terms)
+        return " + ".join(map("*".join, factors))
+
+
+Size: TypeAlias = int | Polynomial
+
+
+def symbol(number: int) -> Size:
+    return Polynomial(((1, number),))
+
+
+def terms_of(size: Size) -> tuple[Term, ...]:
+    return size.terms if isinstance(size, Polynomial) else ((size,),) * (size != 0)
+
+
+def _collect(terms: Iterable[Term]) -> Size:
+    sums: Counter[tuple[int, ...]] = Counter()
+    for coefficient, *symbols in terms:
+        sums[tuple(sorted(symbols))] += coefficient
+    kept = tuple((total, *symbols) for symbols, total in sorted(sums.items()) if total)
+    return Polynomial(kept) if any(term[1:] for term in kept) else sums[()]
+
+
+def product(sizes: Iterable[Size]) -> Size:
+    total: Size = 1
+    for size in sizes:
+        total = total * size
+    return total
+
+
+def divide(size: Size, divisor: Size) -> Size | None:
+    """The quotient, if it is exact for all values of the symbols, and the divisor is one term."""
+    if size == divisor:
+        return 1
+    if len(terms_of(divisor)) != 1:
+        return None
+    ((factor, *factors),), quotient = terms_of(divisor), []
+    for coefficient, *symbols in terms_of(size):
+        if coefficient % factor or Counter(factors) - Counter(symbols):
+            return None
+        quotient.append((coefficient // factor, *(Counter(symbols) - Counter(factors)).elements()))
+    return _collect(quotient)
+
+
+def evaluate(size: Size, symbols: Sequence[int]) -> int:
+    if isinstance(size, int):
+        return size
+    return sum(math.prod(map(symbols.__getitem__, rest), start=c) for c, *rest in size.terms)

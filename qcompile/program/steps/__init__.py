@@ -1,0 +1,9 @@
+"""The kinds of step. Each is defined once: its views, checks, reference and native form."""
+
+# JSON names a kind, which is looked up among the subclasses of `Step`.
+from . import attention as attention
+from . import elementwise as elementwise
+from . import indexing as indexing
+from . import linear as linear
+from . import norm as norm
+from . import reductions as reductions

@@ -1,0 +1,49 @@
+"""LayerNorm and RMSNorm."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from ...passes.graph import nodes
+from ..sizes import Size
+from ..values import Result, Table, View, expect
+from .step import Filled, Step
+
+
+@dataclass(frozen=True)
+class Normalization:
+    """LayerNorm if `centered`, else RMSNorm, over the last dimension."""
+
+    centered: bool
+    epsilon: float
+    weight_offset: float
+    weight: Table | None
+    bias: Table | None
+
+    def check(self, size: Size) -> None:
+        for vector in (self.weight, self.bias):
+            expect("a norm's weight or bias", vector, [size])
+
+    def apply(self: Filled, x: Tensor) -> Tensor:
+        return nodes.norm(x, nodes.Norm(dtype=torch.float32, **vars(self)))
+
+
+@dataclass(frozen=True)
+class Norm(Step):
+    """`norm(input) + residual`, each of [rows, groups, size]."""
+
+    input: View
+    norm: Normalization
+    residual: View | None
+    output: Result
+
+    def check(self) -> None:
+        expect("the input", self.input, [None] * 3)
+        self.norm.check(self.input.shape[2])
+        expect("the residual", self.residual, self.input.shape)
+        expect("the result", self.output, self.input.shape)
+
+    def compute(self: Filled) -> None:
+        y = self.norm.apply(self.input)
+        self.output.copy_(y if self.residual is None else y + self.residual)
