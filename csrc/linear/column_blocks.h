@@ -51,7 +51,8 @@ class Int8Block {
         panels_(frame.address(product.weight) + panels.begin * int8_panel_size(input.depth)),
         ahead_(ahead),
         ahead_step_(ceil_div(kLine, input.group_count)),
-        bias_(bias_of(product, panels, frame)) {
+        bias_(bias_of(product, panels, frame)),
+        short_sums_(input.version_for(product).quads, panels_, ahead) {
     for (Index v = 0; v < kTileVectors; ++v) {
       dequantize_[v] = v < count_ * kPanelVectors
                            ? Dequantizer::at(panels_, input.depth, v * kLanes)
@@ -62,6 +63,7 @@ class Int8Block {
 
   QCOMPILE_INLINE void multiply_group(Index index) {
     const auto& group = input_.groups[index];
+    if (short_sums_) return short_sums_.finish(group.first_row, group.rows, sums_);
     const Index size = int8_panel_size(input_.depth), words = input_.depth / 4;
     multiply<Int8Dot, Mode::stream>(
         group.rows, count_,
@@ -87,6 +89,7 @@ class Int8Block {
   const char* const ahead_;
   const Index ahead_step_;
   const TileRow bias_;
+  const ShortSums short_sums_;
   Dequantizer dequantize_[kTileVectors];
   Ints sums_[kTileRows][kTileVectors];
 };

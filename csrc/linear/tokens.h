@@ -3,6 +3,7 @@
 
 #include "linear/grouped_panels.h"
 #include "linear/int8_panels.h"
+#include "linear/short_sums.h"
 #include "rows/norm.h"
 
 namespace qcompile {
@@ -40,6 +41,7 @@ class QuantizedTokens {
     char* codes;
     Token* tokens;
     float (*along)[kMostDirections];
+    RowQuads quads;
   };
 
   // As many whole tokens as fit in one tile.
@@ -72,8 +74,12 @@ class QuantizedTokens {
       if (!conditioning && shared_) return;
       if (!conditioning) shared_ = versions_ + version_count_;
       versions_[version_count_++] = {
-          &product, conditioning, workspace.take<char>(2 * capacity * stride),
-          workspace.take<Token>(capacity), workspace.take<float[kMostDirections]>(capacity)};
+          &product,
+          conditioning,
+          workspace.take<char>(2 * capacity * stride),
+          workspace.take<Token>(capacity),
+          workspace.take<float[kMostDirections]>(capacity),
+          grouped ? RowQuads() : RowQuads(2 * capacity, depth, panels, workspace)};
     });
     if (step.norm) normalize_.emplace(*step.norm, step.inputs, frame, workspace);
   }
@@ -94,6 +100,8 @@ class QuantizedTokens {
       groups[group_count - 1].rows += rows;
       row += rows;
     }
+    for (Index v = 0; v < version_count_; ++v)
+      versions_[v].quads.arrange(versions_[v].codes, stride, row);
   }
 
   const Version& version_for(const Product& product) const {
