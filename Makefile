@@ -5,11 +5,11 @@ BIN := .venv/bin
 SOURCES := CMakeLists.txt pyproject.toml $(shell find csrc -type f)
 CXX_FILES := $(shell find csrc benchmarks tests -name '*.h' -o -name '*.c' -o -name '*.cpp')
 PYTEST := pytest -q -n auto --maxprocesses 4
-NATIVE_TESTS := $(patsubst %,tests/test_%.py,cache fused_operators kernels)
+NATIVE_TESTS := $(patsubst %,tests/test_%.py,cache fused_operators kernels program steps)
 CORE_TESTS := $(patsubst %,tests/test_%.py,\
-  attention cache generation gradients in_place kernels linear weights) tests/torch_internals
+  attention cache generation gradients in_place kernels linear shortcuts watch weights writes) tests/torch_internals
 
-.PHONY: demo test test-slow test-sanitizers test-devices test-install lint bench
+.PHONY: demo test test-slow test-sanitizers test-devices test-transformers test-install lint bench
 
 demo: .venv/.built
 	$(BIN)/qcompile bench
@@ -26,6 +26,11 @@ test-sanitizers: .venv/.built build/sanitized/.built
 	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
 	  ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1 PYTHONPATH=tests \
 	  $(BIN)/$(PYTEST) -p sanitized --capture=sys $(NATIVE_TESTS)
+
+# The newer hub's pytest plugin cannot load beside the hub that the oldest transformers needs.
+test-transformers: .venv/.built build/transformers-5.17/.ready
+	PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 PYTHONPATH=build/transformers-5.17 \
+	  $(BIN)/pytest -q tests/test_any_transformers.py
 
 # Installs as a user would, beside the newest torch. That takes several gigabytes.
 test-install:
@@ -75,6 +80,11 @@ bench: .venv/.built
 	$(PYTHON) -m venv .venv-devices
 	.venv-devices/bin/pip install -q --no-compile torch==2.8.0 torch_xla==2.8.1 jax==0.6.2 'numpy<2.4' \
 	  intel-extension-for-pytorch==2.8.0 peft pillow pytest pytest-xdist sentence-transformers xxhash
+	touch $@
+
+build/transformers-5.17/.ready: | .venv/.torch
+	$(BIN)/pip install -q --no-deps --upgrade --target $(@D) \
+	  transformers==5.17.0 huggingface-hub==1.33.0 httpx httpcore
 	touch $@
 
 build/sanitized/.built: $(SOURCES) | .venv/.torch

@@ -66,7 +66,9 @@ def compile_graph(
         with open_sizes_allowed():
             canonicalize(captured.graph)
     planner = Planner(captured, config, reason)
-    return Binder(planner, functools.partial(plan, planner, mode), original, model, as_trained)
+    return Binder(
+        planner, functools.partial(plan, planner, mode), original, model, as_trained, _log_report
+    )
 
 
 def plan(planner: Planner, mode: str | None, roles: Roles, compare: Compare | None = None) -> Plan:
@@ -88,7 +90,9 @@ def _for_training(config: Config, model: FindModel, captured: Captured) -> Binde
     with open_sizes_allowed():
         canonicalize_linears(captured.graph)
     planner = Planner(captured, config, None)
-    return Binder(planner, functools.partial(plan, planner, None), original, model, None)
+    return Binder(
+        planner, functools.partial(plan, planner, None), original, model, None, _log_report
+    )
 
 
 @functools.cache
@@ -98,6 +102,13 @@ def _warn_of_gradients() -> None:
         "Call the model under torch.no_grad() or torch.inference_mode() to turn the speed on.",
         stacklevel=1,
     )
+
+
+def _log_report(model: nn.Module) -> None:
+    if (logger := logging.getLogger("qcompile")).isEnabledFor(logging.INFO):
+        from .reports.explaining import explain
+
+        logger.info("%s", explain(model))
 
 
 def set_log_level(config: Config) -> None:

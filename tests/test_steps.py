@@ -10,20 +10,87 @@ import qcompile
 
 # Each gets floats of [3, 5, 300], and integers below 5 of the same shape.
 OPERATIONS = {
-    "arithmetic": lambda x, n: [x + x[0], 2 - x, x * n, x / (n + 1), -x, x.abs(), x**2, n - n.int() * 3],
-    "integers": lambda x, n: [(n - 3) // 2, n / 2, n * 2**40 + 1, (x * 9).nan_to_num(0, 0, 0).long(), n.bool()],
-    "functions": lambda x, n: [f(x) for f in (torch.exp, torch.tanh, torch.sigmoid, torch.sqrt, torch.rsqrt, F.relu)],
-    "angles": lambda x, n: [f(x * scale) for f in (torch.cos, torch.sin) for scale in (1, 3e5, 1e12)],
+    "arithmetic": lambda x, n: [
+        x + x[0],
+        2 - x,
+        x * n,
+        x / (n + 1),
+        -x,
+        x.abs(),
+        x**2,
+        n - n.int() * 3,
+    ],
+    "integers": lambda x, n: [
+        (n - 3) // 2,
+        n / 2,
+        n * 2**40 + 1,
+        (x * 9).nan_to_num(0, 0, 0).long(),
+        n.bool(),
+    ],
+    "functions": lambda x, n: [
+        f(x) for f in (torch.exp, torch.tanh, torch.sigmoid, torch.sqrt, torch.rsqrt, F.relu)
+    ],
+    "angles": lambda x, n: [
+        f(x * scale) for f in (torch.cos, torch.sin) for scale in (1, 3e5, 1e12)
+    ],
     "activations": lambda x, n: [f(x.clamp(-9, 9)) for f in (F.gelu, F.silu)],
-    "comparisons": lambda x, n: [x > 0.1, x <= x[:1], x == x, x != x, (n >= 2) & ~(n == 3) | (n < 1), n > 1.5],
-    "selections": lambda x, n: [torch.where(n > 1, x, 0.1), x.masked_fill(n == 0, -torch.inf), x.clamp(min=0), torch.maximum(x, x[0]), torch.minimum(n, n[0])],
-    "new tensors": lambda x, n: [torch.arange(3, 700), torch.ones_like(x), n.new_full((2, 3), 7), torch.zeros(()), torch.arange(5, dtype=x.dtype)],
-    "copies": lambda x, n: [x.mT.contiguous(), x.float(), x.half(), x.mT.reshape(3, -1), torch.cat([x, x[:, :2]], 1), torch.stack([n, n + 1], -1), x.repeat_interleave(2, 1), torch.cat([x, n])],
-    "lookups": lambda x, n: [F.embedding(n, x[0]), x[:, n[0, 0] - 2], x[n[0] // 2, n[1]], x.gather(1, n), x.index_select(2, n[0, 0])],
-    "pooling": lambda x, n: [x.sum(1), x.mean(-1), x.amax((0, 1)), n.sum((1, 2)), (n > 2).sum(-1, keepdim=True), F.normalize(x, dim=-1)],
+    "comparisons": lambda x, n: [
+        x > 0.1,
+        x <= x[:1],
+        x == x,
+        x != x,
+        (n >= 2) & ~(n == 3) | (n < 1),
+        n > 1.5,
+    ],
+    "selections": lambda x, n: [
+        torch.where(n > 1, x, 0.1),
+        x.masked_fill(n == 0, -torch.inf),
+        x.clamp(min=0),
+        torch.maximum(x, x[0]),
+        torch.minimum(n, n[0]),
+    ],
+    "new tensors": lambda x, n: [
+        torch.arange(3, 700),
+        torch.ones_like(x),
+        n.new_full((2, 3), 7),
+        torch.zeros(()),
+        torch.arange(5, dtype=x.dtype),
+    ],
+    "copies": lambda x, n: [
+        x.mT.contiguous(),
+        x.float(),
+        x.half(),
+        x.mT.reshape(3, -1),
+        torch.cat([x, x[:, :2]], 1),
+        torch.stack([n, n + 1], -1),
+        x.repeat_interleave(2, 1),
+        torch.cat([x, n]),
+    ],
+    "lookups": lambda x, n: [
+        F.embedding(n, x[0]),
+        x[:, n[0, 0] - 2],
+        x[n[0] // 2, n[1]],
+        x.gather(1, n),
+        x.index_select(2, n[0, 0]),
+    ],
+    "pooling": lambda x, n: [
+        x.sum(1),
+        x.mean(-1),
+        x.amax((0, 1)),
+        n.sum((1, 2)),
+        (n > 2).sum(-1, keepdim=True),
+        F.normalize(x, dim=-1),
+    ],
     "scans": lambda x, n: [x.softmax(-1), n.cumsum(-1), (n > 2).cumsum(2, dtype=torch.int32)],
-    "order": lambda x, n: [*n.sort(stable=True), x.topk(4)[0], x.max(-1)[0], n.argmax(2), *x.sort(stable=True, descending=True), torch.histc(n.float(), 5, 0, 4)],
-}  # fmt: skip
+    "order": lambda x, n: [
+        *n.sort(stable=True),
+        x.topk(4)[0],
+        x.max(-1)[0],
+        n.argmax(2),
+        *x.sort(stable=True, descending=True),
+        torch.histc(n.float(), 5, 0, 4),
+    ],
+}
 
 
 def awkward(dtype):

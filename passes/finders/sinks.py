@@ -1,6 +1,6 @@
 """Finds attention sinks: one more score for each head, whose weight the softmax then drops."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from torch.fx import Node
 
@@ -45,11 +45,11 @@ def sinks_around(softmax: Node) -> Sinks | None:
 
 
 def _peaks_subtracted(node: Node) -> list[Node] | None:
-    """The nodes that find each row's maximum, if `node` is the rows less that. Softmax ignores it."""
+    """The nodes that find each row's maximum, if `node` is the rows less that."""
     name, args = call(node)
     if name != "sub" or not is_float(args[1]):
         return None
-    found = [args[1]]
+    found: list[Any] = [args[1]]
     if call(args[1]).name == "getitem" and args[1].args[1] == 0:
         found.append(args[1].args[0])
     reduction, (source, dim, keeps, *_) = (

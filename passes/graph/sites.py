@@ -149,4 +149,4 @@ class Scores(NamedTuple):
     sinks: Value = None
     """For each head, the score of one more key, whose value is zero."""
     window: tuple[Value, Value] | None = None
-    """Narrows `keep`: query i sees the keys from `i + window[0]` to `i + window[1]`, if not None."""
+    """Narrows `keep`: query i sees the keys from `i + window[0]` to `i + window[1]`."""

@@ -32,7 +32,7 @@ class Sizes:
         self._nodes: dict[Size, Node] = {}
         self._questions: dict[Size, tuple[str, Node, int]] = {}
         for node in graph.find_nodes(op="placeholder"):
-            self._last = node
+            self._last: Node = node
             if isinstance(example(node), torch.SymInt):
                 self._nodes.setdefault(expression(example(node)), node)
             for method, read in (("size", shape), ("stride", strides)) if is_tensor(node) else ():

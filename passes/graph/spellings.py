@@ -54,6 +54,12 @@ def _reducing(input: Any, dim: Any, keepdim: bool = False, *, dtype: Any = None)
     return input, dim, keepdim
 
 
+def _ordering(
+    input: Any, dim: Any = -1, descending: bool = False, *, stable: bool = False
+) -> tuple[Any, ...]:
+    return input, dim, descending
+
+
 def _lookup(input: Any, weight: Any, *_: Any, **__: Any) -> tuple[Any, ...]:
     """The indices and the table. ATen's operator takes them in the other order."""
     return (
@@ -93,13 +99,18 @@ _ROWS: list[tuple[str, str, Callable[..., tuple[Any, ...]]]] = [
     *[(name, name, _reducing) for name in ("sum", "amax", "max", "argmax")],
     ("cumsum", "cumsum", lambda input, dim, *, dtype=None: (input, dim)),
     ("normalize", "normalize", lambda input, p=2.0, dim=1, eps=1e-12: (input, p, dim, eps)),
-    ("sort", "sort", lambda input, dim=-1, descending=False, *, stable=False: (input, dim, descending)),
+    ("sort", "sort", _ordering),
     ("sort", "topk", lambda input, k, dim=-1, largest=True, sorted=True: (input, dim, largest)),
     ("histogram", "histc", lambda input, bins=100, min=0, max=0: (input, min, max)),
     ("embedding", "embedding", _lookup),
     ("index", "index", lambda input, indices: (input, indices)),
-    *[(name, name, lambda input, dim, index: (input, dim, index)) for name in ("gather", "index_select")],
-    ("index_copy", "index_copy index_copy_", lambda input, dim, index, source: (input, dim, index, source)),
+    ("gather", "gather", lambda input, dim, index: (input, dim, index)),
+    ("index_select", "index_select", lambda input, dim, index: (input, dim, index)),
+    (
+        "index_copy",
+        "index_copy index_copy_",
+        lambda input, dim, index, source: (input, dim, index, source),
+    ),
     ("softmax", "softmax _softmax", lambda input, dim, *_, dtype=None, _stacklevel=3: (input, dim)),
     ("dropout", "dropout", lambda input, p=0.5, training=True, inplace=False: (input, p, training)),
     ("masked_fill", "masked_fill masked_fill_", lambda input, mask, value: (input, mask, value)),
@@ -115,7 +126,8 @@ _ROWS: list[tuple[str, str, Callable[..., tuple[Any, ...]]]] = [
     ("cat", "cat concat concatenate", lambda tensors, dim=0: (tensors, dim)),
     ("cast", "to type type_as float half bfloat16 long int bool _to_copy", _first),
     ("copy", "contiguous clone", _first),
-    ("reshape", "view reshape view_as reshape_as flatten unflatten squeeze unsqueeze alias", _first),
+    ("reshape", "view reshape view_as reshape_as flatten unflatten squeeze unsqueeze", _first),
+    ("reshape", "alias", _first),
     ("expand", "expand expand_as", _first),
     ("repeat_interleave", "repeat_interleave", lambda input, repeats, dim: (input, repeats, dim)),
     ("transpose", "transpose swapaxes permute movedim t numpy_T", _first),
@@ -124,7 +136,11 @@ _ROWS: list[tuple[str, str, Callable[..., tuple[Any, ...]]]] = [
     ("linear", "linear", lambda input, weight, bias=None: (input, weight, bias)),
     ("addmm", "addmm", lambda input, mat1, mat2: (input, mat1, mat2)),
     ("matmul", "matmul mm bmm", _binary),
-    ("baddbmm", "baddbmm", lambda input, batch1, batch2, *, beta=1, alpha=1: (input, batch1, batch2, beta, alpha)),
+    (
+        "baddbmm",
+        "baddbmm",
+        lambda input, batch1, batch2, *, beta=1, alpha=1: (input, batch1, batch2, beta, alpha),
+    ),
     (
         "grouped_matmul",
         f"grouped_mm _grouped_mm {_GROUPED_FALLBACK}",

@@ -4,9 +4,9 @@ A rule gets a writer, the node and its arguments. It raises ProgramError for wha
 and the node then runs as written.
 """
 
-import functools
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -125,7 +125,7 @@ def _join(stacks: bool, writer: GraphWriter, node: Node, parts: Any, dim: Any) -
         part = part.with_dimension(dim) if stacks else part
         if 0 not in part.shape:
             writer.copy(part, output.narrowed(dim, start, part.shape[dim]))
-            start += part.shape[dim]  # type: ignore[assignment]
+            start += part.shape[dim]
 
 
 def _repeat_interleave(writer: GraphWriter, node: Node, x: Any, repeats: Any, dim: Any) -> None:
@@ -229,7 +229,7 @@ def _scan(scan: Any, writer: GraphWriter, node: Node, x: Any, dim: Any) -> None:
 def _sort(
     writer: GraphWriter, node: Node, x: Any, dim: Any, descending: Any, count: Any = None
 ) -> None:
-    """`node` gives the values and the positions, or only the positions. A `count` is of a maximum."""
+    """`node` gives values and positions, or only positions. A maximum has a `count` of 1."""
     require(isinstance(descending, bool), "the direction changes between calls")
     source, parts = writer.view(x), {1: node} if is_tensor(node) else results_of(node)
     dim, first = _dimension(dim, source.rank), writer.view(next(iter(parts.values())))
@@ -257,37 +257,35 @@ def results_of(node: Node) -> dict[int, Node]:
     return parts  # type: ignore[return-value]
 
 
-_partial = functools.partial
+_ARITHMETIC = "add", "sub", "mul", "div", "floor_divide", "maximum", "minimum", "abs"
+_FUNCTIONS = "sqrt", "rsqrt", "exp", "tanh", "sigmoid", "cos", "sin"
 RULES: dict[str, Callable[..., None]] = {
-    **{
-        name: _partial(arithmetic, name)
-        for name in ["add", "sub", "mul", "div", "floor_divide", "maximum", "minimum", "abs", "sqrt", "rsqrt", "exp", "tanh", "sigmoid", "cos", "sin"]
-    },
-    **{name: _partial(_compare, name) for name in ("eq", "ne", "lt", "le", "gt", "ge")},
-    "and": _partial(_logical, "minimum"),
-    "or": _partial(_logical, "maximum"),
-    "not": _partial(_logical, "eq"),
+    **{name: partial(arithmetic, name) for name in (*_ARITHMETIC, *_FUNCTIONS)},
+    **{name: partial(_compare, name) for name in ("eq", "ne", "lt", "le", "gt", "ge")},
+    "and": partial(_logical, "minimum"),
+    "or": partial(_logical, "maximum"),
+    "not": partial(_logical, "eq"),
     "neg": lambda writer, node, x: arithmetic("mul", writer, node, x, -1),
     "rsub": lambda writer, node, a, b: arithmetic("sub", writer, node, b, a),
     "pow": _power,
     "clamp": _clamp,
     "where": lambda writer, node, *values: _apply(writer, node, "where", *values),
-    "masked_fill": lambda writer, node, x, mask, value: _apply(writer, node, "where", mask, value, x),
+    "masked_fill": lambda w, node, x, mask, value: _apply(w, node, "where", mask, value, x),
     "fill": _fill,
     "empty": lambda writer, node, *_: _fill(writer, node, 0),
     "arange": _arange,
     **dict.fromkeys(("copy", "cast", "reshape"), _copy),
-    "cat": _partial(_join, False),
-    "stack": _partial(_join, True),
+    "cat": partial(_join, False),
+    "stack": partial(_join, True),
     "repeat_interleave": _repeat_interleave,
     "embedding": lambda writer, node, ids, table: _index_select(writer, node, table, 0, ids),
     **dict.fromkeys(("getitem", "index"), _index),
     "index_select": _index_select,
     "gather": _gather_along,
     "index_copy": _index_copy,
-    **{name: _partial(_pool, name) for name in ("sum", "mean", "amax")},
+    **{name: partial(_pool, name) for name in ("sum", "mean", "amax")},
     "normalize": _normalize,
-    **{name: _partial(_scan, name) for name in ("cumsum", "softmax")},
+    **{name: partial(_scan, name) for name in ("cumsum", "softmax")},
     "sort": _sort,
     **dict.fromkeys(("max", "argmax"), lambda w, node, x, dim, _: _sort(w, node, x, dim, True, 1)),
     "histogram": _histogram,

@@ -57,8 +57,8 @@ def _write(writer: GraphWriter, node: Node, kernel: Kernel | None) -> None:
     if node.target is nodes.activation:
         arithmetic(str(node.args[1]), writer, node, node.args[0])
     elif node.target in (nodes.norm, nodes.norm_with_residual):
-        x, norm, residual = (*writer.operands(node.args), None)[:3]
-        writer.norm(x, norm, residual, writer.result(node))
+        x, norm, *residual = writer.operands(node.args)
+        writer.norm(x, norm, residual[0] if residual else None, writer.result(node))
     elif node.target is nodes.rotary:
         writer.rotary(writer.operands(node.args)[0], writer.result(node))
     elif node.target is nodes.linear:
@@ -79,7 +79,8 @@ def _write(writer: GraphWriter, node: Node, kernel: Kernel | None) -> None:
 
 def _write_site(writer: GraphWriter, node: Node, kernel: Kernel, *operands: Any) -> None:
     if node.target is nodes.attention:
-        writer.attention(kernel.format == "int8", *operands[:3], writer.result(node))
+        query, keys, scores, _ = operands
+        writer.attention(kernel.format == "int8", query, keys, scores, writer.result(node))
         return
     assert isinstance(kernel, QuantizedKernel)
     if node.target is nodes.experts:
@@ -87,4 +88,5 @@ def _write_site(writer: GraphWriter, node: Node, kernel: Kernel, *operands: Any)
         writer.experts(kernel.rounding, x, product.weight, ends, writer.result(node))
     else:
         results = {index: writer.result(part) for index, part in results_of(node).items()}
-        writer.linear(kernel.rounding, *operands, results)
+        x, norm, branches = operands
+        writer.linear(kernel.rounding, x, norm, branches, results)

@@ -84,7 +84,7 @@ def _plan(write: Write, signature: tuple[Any, ...]) -> tuple[Checked, list[int]]
 
     def operand(item: Any) -> Any:
         if isinstance(item, _Tensor):
-            return writer.value("weight", *item)  # type: ignore[arg-type]
+            return writer.value("weight", *item)
         if isinstance(item, Varying):
             symbols.append(item)
             return symbol(item.value)

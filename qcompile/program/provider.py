@@ -26,6 +26,8 @@ class Provider(Protocol):
 
     def load(self, program: Program) -> Loaded: ...
 
+    def __hash__(self) -> int: ...
+
 
 def sizes_of(sizes: Sequence[Size], symbols: Sequence[int]) -> list[int]:
     return [size if type(size) is int else evaluate(size, symbols) for size in sizes]

@@ -29,8 +29,14 @@ def _use(hint: Any) -> str | None:
     return next(filter(None, map(_use, typing.get_args(hint))), None)
 
 
+def _uses(record: object) -> tuple[tuple[str, str], ...]:
+    """The name and the use of each field."""
+    kind: Any = type(record)
+    return _uses_by_kind(kind)
+
+
 @functools.cache
-def _uses(kind: type) -> tuple[tuple[str, str], ...]:
+def _uses_by_kind(kind: type) -> tuple[tuple[str, str], ...]:
     if kind is Polynomial or not dataclasses.is_dataclass(kind):
         return ()
     return tuple((name, _use(hint) or "rows") for name, hint in _hints(kind).items())
@@ -44,7 +50,7 @@ def views(record: Any, use: str = "rows") -> Iterator[tuple[View, str]]:
         for item in record:
             yield from views(item, use)
     else:
-        for name, inner in _uses(type(record)):
+        for name, inner in _uses(record):
             yield from views(getattr(record, name), inner)
 
 
@@ -55,7 +61,7 @@ def rebuild(record: Record, change: Callable[[Any], Any]) -> Record:
         parts = tuple(rebuild(item, change) for item in record)
     elif isinstance(record, View):
         parts = change(record)
-    elif fields := _uses(type(record)):
+    elif fields := _uses(record):
         parts = change(
             type(record)(*(rebuild(getattr(record, name), change) for name, _ in fields))
         )
@@ -80,7 +86,7 @@ def to_plain(item: Any, special: Special = lambda *_: None, use: str = "rows") -
         return to_plain(item.terms)
     if isinstance(item, torch.dtype):
         return str(item).removeprefix("torch.")
-    fields = {name: to_plain(getattr(item, name), special, u) for name, u in _uses(type(item))}
+    fields = {name: to_plain(getattr(item, name), special, u) for name, u in _uses(item)}
     return {"kind": type(item).__name__, **fields}
 
 

@@ -171,8 +171,8 @@ class Writer:
     def append(self, *arguments: Any) -> None:
         """Takes the arguments of `torch.ops.qcompile.cache_append`."""
         *cache, key, value = arguments
-        heads = (self._heads(sites.Heads(x)) for x in (key, value))
-        self.add(Append(*heads, self._pages(*cache)))  # type: ignore[call-arg]
+        keys, values = (self._heads(sites.Heads(x)) for x in (key, value))
+        self.add(Append(keys, values, self._pages(*cache)))
 
     def program(
         self, steps: Sequence[Step], outputs: Sequence[int], symbols: int

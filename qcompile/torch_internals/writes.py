@@ -14,7 +14,7 @@ class WriteLog(TorchDispatchMode):
     """Notes the storages that operators write to, and any operator that reshapes in place."""
 
     def __init__(self) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self.storages: set[object] = set()
         self.reshaped_by: str | None = None
 
@@ -25,7 +25,7 @@ class WriteLog(TorchDispatchMode):
         names = [argument.name for argument in func._schema.arguments]
         given = dict(zip(names, args, strict=False)) | (kwargs or {})
         # Unlike the bare schema, this knows that a batch norm writes its statistics in training.
-        schema = torch._C._SchemaInfo(func._schema)  # type: ignore[attr-defined]
+        schema = torch._C._SchemaInfo(func._schema)
         schema.add_argument_values({name: x for name, x in given.items() if isinstance(x, bool)})
         for name, value in given.items():
             tensors = [x for x in tree_leaves(value) if isinstance(x, Tensor)]

@@ -1,7 +1,6 @@
 """Supplies a graph's constants on each call, since Dynamo shares a graph between instances."""
 
 import functools
-import logging
 import weakref
 from collections.abc import Callable, Mapping, Sequence
 from contextvars import ContextVar
@@ -26,7 +25,6 @@ from .store import fold
 from .watch import LOCK
 
 auditing: ContextVar[bool] = ContextVar("auditing", default=False)
-_log = logging.getLogger("qcompile")
 _Key = tuple[int, ...]
 _EXPOSED = (
     "Every call checksums {} of the weights, since they can be written without torch: they are in "
@@ -106,8 +104,10 @@ class Binder:
         as_written: Callable[..., Any],
         model: Callable[[], nn.Module | None],
         as_trained: Callable[..., Any] | None,
+        on_bind: Callable[[nn.Module], None],
     ) -> None:
         """`plan` takes the roles. `as_trained` runs calls that must agree with one that trains."""
+        self._on_bind = on_bind
         self._plan = plan
         self._plans = functools.cache(plan)
         self._as_trained = as_trained
@@ -165,10 +165,8 @@ class Binder:
             drop = functools.partial(_drop, weakref.ref(self), key)
             binding.references = [weakref.ref(storage, drop) for storage in storages]
             self._bindings[key] = binding
-            if model is not None and _log.isEnabledFor(logging.INFO):
-                from ..reports.explaining import explain
-
-                _log.info("%s", explain(model))
+            if model is not None:
+                self._on_bind(model)
             return binding, arguments
 
 

@@ -28,7 +28,7 @@ _ALIGNMENT = 64
 class StoredProgram:
     """The operator's last argument, as JSON. Exported programs hold it, so a field never changes.
 
-    All constants lie in one tensor of bytes, so that a call's Python does not grow with their count.
+    All constants lie in one tensor of bytes, so a call's Python does not grow with their count.
     """
 
     version: int

@@ -10,10 +10,10 @@ from ...program.program import Program
 from ...program.records import to_plain, views
 from ...program.sizes import Polynomial, Size, divide, product, symbol
 from ...program.steps.step import Step
-from ...program.values import View
+from ...program.values import Role, View
 from .phases import Phase, advance, count_sequences, split
 
-GIVEN = "output", "input", "weight", "constant"
+_GIVEN: tuple[Role, ...] = "output", "input", "weight", "constant"
 """The roles whose addresses a call brings, in this order."""
 
 
@@ -51,7 +51,7 @@ class _Scheduler:
         self.polynomials: dict[tuple[Any, ...], int] = {(): 0}
         self.layouts: dict[tuple[Any, ...], int] = {}
         self._allocate()
-        self.places = {value: place for place, value in enumerate(program.numbers(*GIVEN))}
+        self.places = {value: place for place, value in enumerate(program.numbers(*_GIVEN))}
         self.given = first = len(self.places)
         for slots in (self.team, self.block):
             self.places |= {value: first + slot for value, slot in slots.taken.items()}

@@ -35,7 +35,7 @@ class Heads:
             expect("a rotary table", self.cos, [*leading, None])
             expect("a rotary table", self.sin, self.cos.shape)
             turned = self.cos.shape[3]
-            fits = type(turned) is type(size) is int and turned % 2 == 0 and turned <= size  # type: ignore[operator]
+            fits = type(turned) is type(size) is int and turned % 2 == 0 and turned <= size
             require(fits, f"cannot rotate {turned} of {size} channels")
 
     def node(self) -> nodes.Heads:
@@ -64,7 +64,7 @@ class Pages:
         expect("pages", self.pages, shape, dtypes, dense_from=1)
         _, layers, _, heads, tokens, size = self.pages.shape
         require(
-            type(tokens) is type(layers) is int and tokens % 16 == 0 and 0 <= self.layer < layers,  # type: ignore[operator]
+            type(tokens) is type(layers) is int and tokens % 16 == 0 and 0 <= self.layer < layers,
             f"pages must hold a multiple of 16 tokens and have layer {self.layer}",
         )
         is_float = self.pages.dtype in FLOATS
@@ -124,7 +124,7 @@ class Attention(Step):
             self.keys.key.check("the key", [sequences, None, self.key_length, size])
             self.keys.value.check("the value", [*self.keys.key.tensor.shape[:3], None])
             _, key_heads, _, value_size = self.keys.value.tensor.shape
-        shared = type(heads) is type(key_heads) is int and heads % key_heads == 0  # type: ignore[operator]
+        shared = type(heads) is type(key_heads) is int and heads % key_heads == 0
         require(shared, f"{heads} query heads cannot share {key_heads} key heads")
         scores = sequences, heads, tokens, self.key_length
         expect("a mask", self.masking.bias, scores)
