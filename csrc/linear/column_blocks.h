@@ -43,8 +43,8 @@ QCOMPILE_INLINE void prefetch_tails(const char* panels, Index codes_size, Index 
 
 class Int8Block {
  public:
-  Int8Block(const Product& product, Range panels, const char* ahead, const QuantizedTokens& input,
-            const char* codes, const Frame& frame)
+  QCOMPILE_INLINE Int8Block(const Product& product, Range panels, const char* ahead,
+                            const QuantizedTokens& input, const char* codes, const Frame& frame)
       : input_(input),
         codes_(codes),
         count_(panels.size()),
