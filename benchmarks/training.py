@@ -9,7 +9,7 @@ from speed import SMOL
 import qcompile
 from qcompile.cli import samples
 from qcompile.formats import rounding
-from qcompile.formats.format import choose_format
+from qcompile.formats.table import choose_format
 
 TEXT = torch.tensor(list(samples.prose().encode()))
 WINDOWS = TEXT[: len(TEXT) // 64 * 64].view(-1, 64)

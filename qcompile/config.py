@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from . import parsing
+from .formats.table import CODE_TYPES
 from .parsing import Parser, one_of
 
 DEVICE_TYPES = ("cpu", "cuda", "xla", "xpu")
@@ -35,6 +36,12 @@ _ISA = one_of(
 )
 
 
+def _weight_dtype(value: object) -> str:
+    values = dict.fromkeys(row.weight_dtype for row in CODE_TYPES)
+    aliases = {alias: row.weight_dtype for row in CODE_TYPES for alias in row.aliases}
+    return str(one_of(*values, "float", aliases=aliases)(value))
+
+
 def _group_size(value: object) -> int:
     return int(one_of("32", "64", "128")(value))
 
@@ -52,10 +59,7 @@ def _variable(default: Any, parse: Parser) -> Any:
 class Config:
     """Frozen options. An argument beats a per-device variable, which beats the generic one."""
 
-    weight_dtype: str = _option(
-        "int8",
-        one_of("int8", "int4", "fp8", "float", aliases={"fp8_e4m3": "fp8", "float8_e4m3fn": "fp8"}),
-    )
+    weight_dtype: str = _option("int8", _weight_dtype)
     activation_scheme: str = _option("dynamic", one_of("dynamic", "none"))
     attention_dtype: str = _option("auto", one_of("auto", "int8", "float"))
     kv_cache_dtype: str = _option("auto", _KV_CACHE_DTYPE)

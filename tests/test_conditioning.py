@@ -9,7 +9,8 @@ from torch import nn
 
 import qcompile
 from qcompile.formats import packing, product, rounding
-from qcompile.formats.format import Layout, choose_format
+from qcompile.formats.format import Layout
+from qcompile.formats.table import choose_format
 
 INPUTS, OUTPUTS = 200, 100
 ORDINARY_ERROR = {"int8": 0.013, "int4": 0.11, "fp8": 0.045}

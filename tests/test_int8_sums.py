@@ -9,7 +9,8 @@ from support import ISAS
 
 from qcompile.config import Config
 from qcompile.formats import int8, packing
-from qcompile.formats.format import INT8, Quantized
+from qcompile.formats.format import Quantized
+from qcompile.formats.int8 import INT8
 from qcompile.formats.rotation import block_size, rotate_back
 from qcompile.kernels.registry import all_kernels, describe
 from qcompile.kernels.selection import select

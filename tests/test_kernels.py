@@ -10,11 +10,14 @@ from support import ISAS, error
 
 from qcompile.config import Config
 from qcompile.formats import packing, product, rounding
-from qcompile.formats.format import FP8, INT8, Layout, parse_format
+from qcompile.formats.format import Layout
+from qcompile.formats.int8 import INT8
+from qcompile.formats.table import parse_format
 from qcompile.kernels.registry import all_kernels, describe
 from qcompile.kernels.selection import select
 from qcompile.passes.graph.sites import LinearSite
 
+FP8 = parse_format("fp8,0,float32,plain")
 FORMATS = [
     INT8,
     FP8,
@@ -48,7 +51,7 @@ def kernel_and_constant(provider, weight, scheme):
 
 def tolerance(format, scheme):
     """Sums differ only in their order, but for FP8, whose float input has 16 bits or more."""
-    return 1e-4 if scheme == "none" or format.codes == "fp8" else 2e-6
+    return 1e-4 if scheme == "none" or format.code_type.name == "fp8" else 2e-6
 
 
 @each_provider
@@ -76,7 +79,7 @@ def test_kernels_match_the_reference_on_random_shapes(provider, scheme, format):
 def test_the_reference_is_as_close_to_float_as_its_step_allows(scheme, format):
     matrix, x = torch.randn(64, 384), torch.randn(32, 384)
     result = product.linear(x, rounding.quantize(matrix, format), None, scheme)
-    limit = {"int8": 0.012, "uint8": 0.012, "fp8": 0.04, "uint4": 0.11}[format.codes]
+    limit = {"int8": 0.012, "uint8": 0.012, "fp8": 0.04, "uint4": 0.11}[format.code_type.name]
     assert limit / 4 < error(result, x @ matrix.T) < limit
 
 

@@ -14,7 +14,7 @@ from torch.utils.checkpoint import checkpoint
 
 import qcompile
 from qcompile.formats import rounding
-from qcompile.formats.format import choose_format
+from qcompile.formats.table import choose_format
 
 IDS = torch.arange(3, 35).view(2, 16)
 each_interface = pytest.mark.parametrize("speed_up", [compiled, qcompile.compile])

@@ -90,7 +90,7 @@ def _experts(
         for key, matrix in as_published(model, {name: stacks[name]}).items():
             path = key.removesuffix(".weight")
             weight = compressed_tensors.round_symmetric(
-                matrix, layout.format.weight_dtype, group_size
+                matrix, layout.format.code_type.weight_dtype, group_size
             )
             group, parts = compressed_tensors.encode(path, weight, rounds_activations=False)
             tensors |= _named(path, parts)

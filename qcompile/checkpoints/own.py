@@ -5,10 +5,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..formats import packing
 from ..formats.conditioning import MOST_DIRECTIONS, Conditioning
-from ..formats.format import CODE_DTYPES, Quantized, parse_format
+from ..formats.format import Quantized
 from ..formats.rotation import padded_size
+from ..formats.table import parse_format
 from .reader import INT32, Reader
 
 VERSION = 2
@@ -19,8 +19,7 @@ SAVED_OPTIONS = ("weight_dtype", "activation_scheme", "attention_dtype", "group_
 
 def encode(weight: Quantized) -> dict[str, Tensor]:
     format, inputs, codes, scales, zeros, order, conditioning = weight
-    if format.bits == 4:
-        codes = packing.join_nibbles(codes, 1)
+    codes = format.code_type.join(codes)
     parts = {"codes": codes, "scales": scales, "zeros": zeros, "order": order}
     if format.conditioned:
         # Empty tensors for none, so that one which went missing is noticed.
@@ -56,21 +55,17 @@ class Own(Reader):
             self.tensors.fail(
                 f"{layer}.codes", f"is {shape}, but the config calls for {outputs, inputs}"
             )
-        groups, width = (
-            (outputs, format.group_count(inputs)),
-            padded_size(inputs) * format.bits // 8,
-        )
-        codes = self.tensors.read(f"{layer}.codes", (outputs, width), [CODE_DTYPES[format.codes]])
+        code_type, groups = format.code_type, (outputs, format.group_count(inputs))
+        joined = outputs, padded_size(inputs) * code_type.bits // 8
+        codes = code_type.split(self.tensors.read(f"{layer}.codes", joined, [code_type.dtype]))
         scales = self.tensors.read(f"{layer}.scales", groups, [format.scale_dtype])
         zeros = order = None
-        if format.has_zeros:
+        if code_type.has_zeros:
             zeros = self.tensors.read(f"{layer}.zeros", groups, [torch.uint8])
         if format.ordered:
             order = self.tensors.read(f"{layer}.order", [inputs], INT32)
             if not (order.sort().values == torch.arange(inputs)).all():
                 self.tensors.fail(f"{layer}.order", "is not a permutation")
-        if format.bits == 4:
-            codes = packing.split_nibbles(codes, 1)
         conditioning = self._conditioning(layer, outputs, inputs) if format.conditioned else None
         return Quantized(format, inputs, codes, scales, zeros, order, conditioning)
 

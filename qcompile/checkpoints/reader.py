@@ -9,8 +9,9 @@ import torch
 from torch import Tensor
 
 from ..formats.format import SCALE_DTYPES, Format, Quantized
-from ..formats.packing import split_nibbles
+from ..formats.nibbles import split_nibbles
 from ..formats.rotation import pad
+from ..formats.table import code_type_named
 from .files import Tensors
 from .folder import CheckpointError
 
@@ -113,13 +114,15 @@ def words_for(count: int, bits: int) -> int:
 
 
 def unrotated(
-    kind: str, codes: Tensor, scales: Tensor, zeros: Tensor | None, width: int,
+    code_name: str, codes: Tensor, scales: Tensor, zeros: Tensor | None, width: int,
     order: Tensor | None = None,
 ) -> Quantized:  # fmt: skip
     inputs, channels = codes.shape[1], "plain"
     if order is not None:
         codes = codes[:, order]
         channels = f"ordered_{hashlib.sha256(str(order.tolist()).encode()).hexdigest()[:16]}"
-    format = Format(kind, 0 if width >= inputs else width, scales.dtype, channels)
+    format = Format(
+        code_type_named(code_name), 0 if width >= inputs else width, scales.dtype, channels
+    )
     codes = pad(codes.contiguous().view(torch.uint8)).view(codes.dtype)
     return Quantized(format, inputs, codes, scales, zeros, order)

@@ -135,7 +135,7 @@ def _packing_route(place: Place, route: Route) -> Route:
     )
     if not isinstance(kernel, QuantizedKernel) or is_ragged:
         return Route(None, {})
-    portable = PackedKernel("export_{}", kernel.codes, kernel.activation_scheme)
+    portable = PackedKernel("export_{}", kernel.code_type, kernel.activation_scheme)
     return Route(portable.bind(dataclasses.replace(site, format=str(kernel.layout.format))), {})
 
 

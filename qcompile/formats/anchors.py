@@ -17,7 +17,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from .int8 import step_for
+from .groups import step_for
 from .rotation import key_block
 
 _LEAST_RMS = 4

@@ -1,31 +1,127 @@
 """The description of a quantized weight, and the weight itself as plain tensors."""
 
-import functools
 import re
-from dataclasses import dataclass, replace
-from typing import NamedTuple
+from dataclasses import dataclass
+from typing import ClassVar, NamedTuple
 
 import torch
 from torch import Tensor
 
 from .conditioning import Conditioning
-from .rotation import padded_size
+from .groups import in_groups, step_for
+from .nibbles import join_nibbles, split_nibbles
+from .rotation import block_size, pad, padded_size, rotate
 
-CODE_DTYPES = {
-    "int8": torch.int8,
-    "uint4": torch.uint8,
-    "uint8": torch.uint8,
-    "fp8": torch.float8_e4m3fn,
-}
 SCALE_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
+
+
+@dataclass(frozen=True)
+class CodeType:
+    """A kind of number that weights are stored as. Each is one subclass, and a row of `table`.
+
+    A subclass gives the traits that have no default, and `round_groups`.
+    """
+
+    name: ClassVar[str]
+    """The first word of a format's string."""
+    dtype: ClassVar[torch.dtype]
+    """Of a tensor with one code to a byte."""
+    label: ClassVar[str]
+    """Its part of a kernel's name, with a `{}` for the activations' part."""
+    weight_dtype: ClassVar[str]
+    """The value of the option that stands for it."""
+    aliases: ClassVar[tuple[str, ...]] = ()
+    """Other spellings of that value."""
+    output_layer_dtype: ClassVar[str | None] = None
+    """The `weight_dtype` that an output layer gets instead."""
+    bits: ClassVar[int] = 8
+    """8 or 4."""
+    has_zeros: ClassVar[bool] = False
+    """Whether each group has a zero point, of as many bits as a code."""
+    group_multiple: ClassVar[int] = 32
+    rounds_finely: ClassVar[bool] = False
+    """Whether a weight loses as little by rounding as its input does."""
+
+    def choose_format(self, group_size: int | None, in_features: int) -> "Format":
+        """What a float weight is rounded to. `group_size` is the option."""
+        return Format(self, 0, torch.float32, "plain", conditioned=True)
+
+    def check(self, format: "Format") -> None:
+        """Raises ValueError for a format that these codes cannot have."""
+        if format.group_size < 0 or format.group_size % self.group_multiple:
+            raise ValueError(
+                f"groups must be multiples of {self.group_multiple}, got {format.group_size}"
+            )
+
+    def refuse_channels(self, in_features: int) -> str | None:
+        """Why a layer cannot have so many input channels."""
+        return None
+
+    def round_groups(
+        self, groups: Tensor, format: "Format"
+    ) -> tuple[Tensor, Tensor, Tensor | None]:
+        """The codes of float32 [rows, groups, width], and [rows, groups, 1] scales and zeros."""
+        raise NotImplementedError
+
+    def round_rows(self, weight: Tensor, format: "Format") -> "Quantized":
+        """Each row on its own, with no conditioning."""
+        values, in_features = format.to_code_basis(weight), weight.shape[1]
+        groups = in_groups(values, format.group_width(in_features))
+        codes, scales, zeros = self.round_groups(groups, format)
+        return Quantized(
+            format,
+            in_features,
+            codes.flatten(1)[:, : values.shape[1]].contiguous(),
+            scales.squeeze(-1).to(format.scale_dtype),
+            None if zeros is None else zeros.squeeze(-1),
+        )
+
+    def activation_span(self, format: "Format") -> int:
+        """How many channels of an input share a scale in `round_spans`."""
+        # Only a rotation keeps an outlier from taking the precision of a long span.
+        return format.group_size if format.rotated and format.group_size in (64, 128) else 32
+
+    def round_spans(self, spans: Tensor) -> tuple[Tensor, Tensor]:
+        """An input's codes, and their scale along the last dimension."""
+        steps = step_for(spans)
+        return (spans * steps.reciprocal()).round(), steps
+
+    def round_input(self, x: Tensor, weight: "Quantized", activation_scheme: str) -> Tensor:
+        """The float32 values that multiply the columns of the codes."""
+        x = weight.format.arrange(x, weight.order)
+        if activation_scheme == "none":
+            return x
+        codes, steps = self.round_spans(in_groups(x, self.activation_span(weight.format)))
+        return (codes.float() * steps).flatten(-2)[..., : x.shape[-1]]
+
+    def join(self, values: Tensor, run: int = 1) -> Tensor:
+        """Rows of codes or zero points, with no unused bits. See `join_nibbles` for `run`."""
+        return join_nibbles(values, run) if self.bits == 4 else values
+
+    def split(self, joined: Tensor, run: int = 1) -> Tensor:
+        return split_nibbles(joined, run) if self.bits == 4 else joined
+
+    def to_words(self, codes: Tensor) -> Tensor:
+        """Arranges rows of codes, seen as uint8, as the 4-byte words of `packing`."""
+        return self.join(codes, 4)
+
+    def from_words(self, words: Tensor) -> Tensor:
+        return self.split(words, 4)
+
+    def trailer_size(self, groups: int) -> int:
+        """The bytes to an output channel of `trailer`."""
+        return -(-groups * self.bits // 8) if self.has_zeros else 0
+
+    def trailer(self, weight: "Quantized") -> Tensor | None:
+        """The last part of a panel in `packing`, by output channel."""
+        return None if weight.zeros is None else self.join(weight.zeros)
 
 
 @dataclass(frozen=True)
 class Format:
     """What a weight's bits mean. Layers of one format can share their rounded input."""
 
-    codes: str
-    """`int8` and `fp8` (e4m3) are signed. `uint4` and `uint8` come with zero points."""
+    code_type: CodeType
     group_size: int
     """How many input channels share a scale: a multiple of 32, or 0 for all of them."""
     scale_dtype: torch.dtype
@@ -35,37 +131,20 @@ class Format:
     """Whether a weight may have a `Conditioning`. Each weight says for itself if it has."""
 
     def __post_init__(self) -> None:
-        if self.codes not in CODE_DTYPES or self.scale_dtype not in SCALE_DTYPES:
-            raise ValueError(f"{self} has an unknown type of code or scale")
+        if self.scale_dtype not in SCALE_DTYPES:
+            raise ValueError(f"{self} has an unknown type of scale")
         if not re.fullmatch(r"plain|rotated|ordered_\w+", self.channels):
             raise ValueError(f"{self} has an unknown arrangement of channels")
-        multiple = 128 if self.codes == "fp8" else 32
-        if self.group_size < 0 or self.group_size % multiple:
-            raise ValueError(f"groups must be multiples of {multiple}, got {self.group_size}")
         if self.conditioned and self.ordered:
             raise ValueError(f"ordered channels cannot be conditioned, got {self}")
-        if self.codes == "int8" and not str(self).startswith("int8,0,float32,rotated"):
-            raise ValueError(f"signed int8 is rotated, with float32 scales per channel, got {self}")
+        self.code_type.check(self)
 
     def __str__(self) -> str:
         scales = str(self.scale_dtype).removeprefix("torch.")
         return (
-            f"{self.codes},{self.group_size},{scales},{self.channels}"
+            f"{self.code_type.name},{self.group_size},{scales},{self.channels}"
             + ",conditioned" * self.conditioned
         )
-
-    @property
-    def weight_dtype(self) -> str:
-        """The value of the option that stands for this format."""
-        return self.codes.removeprefix("u")
-
-    @property
-    def bits(self) -> int:
-        return 4 if self.codes == "uint4" else 8
-
-    @property
-    def has_zeros(self) -> bool:
-        return self.codes.startswith("u")
 
     @property
     def rotated(self) -> bool:
@@ -82,32 +161,17 @@ class Format:
     def group_count(self, in_features: int) -> int:
         return -(-in_features // self.group_width(in_features))
 
+    def to_code_basis(self, weight: Tensor) -> Tensor:
+        """The float32 values that a weight's codes stand for."""
+        if self.ordered:
+            raise ValueError(f"only a checkpoint can give the order of channels for {self}")
+        values = self.arrange(weight, None)
+        return values / block_size(values.shape[-1]) if self.rotated else values
 
-@functools.cache
-def parse_format(text: str) -> Format:
-    """The inverse of `str`."""
-    parts = re.fullmatch(r"(\w+),(\d+),(float32|bfloat16|float16),(\w+)(,conditioned)?", text)
-    if parts is None:
-        raise ValueError(f"{text!r} is not a format such as 'uint4,32,bfloat16,rotated'")
-    return Format(parts[1], int(parts[2]), getattr(torch, parts[3]), parts[4], bool(parts[5]))
-
-
-INT8 = Format("int8", 0, torch.float32, "rotated")
-FP8 = Format("fp8", 0, torch.float32, "plain")
-
-
-def choose_format(
-    weight_dtype: str, group_size: int | None, in_features: int, is_output_layer: bool = False
-) -> Format:
-    """The format that a float weight is rounded to."""
-    if weight_dtype == "fp8":
-        return replace(FP8, conditioned=True)
-    if weight_dtype == "int8" or is_output_layer:
-        return replace(INT8, conditioned=True)
-    # Narrow layers have few channels to average their errors over, and few bytes to save.
-    by_shape = 32 if in_features < 768 else 64
-    # bfloat16 scales cannot underflow, and the codes are rounded to the scale as it is stored.
-    return Format("uint4", group_size or by_shape, torch.bfloat16, "rotated", conditioned=True)
+    def arrange(self, x: Tensor, order: Tensor | None) -> Tensor:
+        """An input in float32, with its channels as those of the codes."""
+        x = x if order is None else x[..., order]
+        return rotate(x) if self.rotated else pad(x.float())
 
 
 class Quantized(NamedTuple):

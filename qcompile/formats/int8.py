@@ -1,10 +1,13 @@
 """Rotated int8: one float32 scale per output channel of a weight, and per token of an input."""
 
+from dataclasses import replace
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from .format import CodeType, Format, Quantized
+from .groups import step_for
 from .rotation import block_size, rotate
 
 LARGEST = 127
@@ -18,31 +21,12 @@ sends its rounding error, as a second int8 row. That gives it 16 bits."""
 REMAINDER_STEPS = 254
 
 
-class Weight(NamedTuple):
-    """The weight is `rotate_back(codes * scales)`, less the padding."""
-
-    codes: Tensor
-    scales: Tensor
-
-
 class Tokens(NamedTuple):
     """The rotated input is `(codes + remainders / REMAINDER_STEPS) * steps`."""
 
     codes: Tensor
     remainders: Tensor
     steps: Tensor
-
-
-def step_for(x: Tensor, largest: float = LARGEST) -> Tensor:
-    """The distance between codes for each row. Its floor keeps the reciprocal finite."""
-    return (x.abs().amax(-1, keepdim=True) / largest).clamp_min(torch.finfo(torch.float32).tiny)
-
-
-def quantize(weight: Tensor) -> Weight:
-    rotated = rotate(weight)
-    steps = step_for(rotated)
-    codes = (rotated * steps.reciprocal()).round().to(torch.int8)
-    return Weight(codes, steps.squeeze(-1) / block_size(rotated.shape[-1]))
 
 
 def quantize_tokens(x: Tensor, wide_peak: float) -> Tokens:
@@ -53,3 +37,46 @@ def quantize_tokens(x: Tensor, wide_peak: float) -> Tokens:
     wide = wide_peak * exact.square().mean(-1, keepdim=True).sqrt() <= LARGEST
     remainders = ((exact - codes) * REMAINDER_STEPS).round() * wide
     return Tokens(codes.to(torch.int8), remainders.to(torch.int8), steps)
+
+
+class Int8(CodeType):
+    name = "int8"
+    dtype = torch.int8
+    label = "w8{}"
+    weight_dtype = "int8"
+    rounds_finely = True
+
+    def choose_format(self, group_size: int | None, in_features: int) -> Format:
+        return replace(INT8, conditioned=True)
+
+    def check(self, format: Format) -> None:
+        if format.group_size or format.scale_dtype is not torch.float32 or not format.rotated:
+            raise ValueError(
+                f"signed int8 is rotated, with float32 scales per channel, got {format}"
+            )
+
+    def refuse_channels(self, in_features: int) -> str | None:
+        if in_features > MOST_CHANNELS:
+            return f"int32 sums allow {MOST_CHANNELS} input channels, got {in_features}"
+        return None
+
+    def round_rows(self, weight: Tensor, format: Format) -> Quantized:
+        """As the native packer does, which divides only the scales by the rotation's gain."""
+        rotated = rotate(weight)
+        codes, steps = self.round_spans(rotated)
+        scales = steps / block_size(rotated.shape[-1])
+        return Quantized(format, weight.shape[1], codes.to(self.dtype), scales)
+
+    def round_input(self, x: Tensor, weight: Quantized, activation_scheme: str) -> Tensor:
+        codes, remainders, steps = quantize_tokens(x, WIDE_PEAK[activation_scheme])
+        return (codes + remainders / REMAINDER_STEPS) * steps
+
+    def trailer_size(self, groups: int) -> int:
+        return torch.int32.itemsize
+
+    def trailer(self, weight: Quantized) -> Tensor:
+        """Undoes the 128 that a kernel adds to an input's codes to make them unsigned."""
+        return -128 * weight.codes.sum(1, True, dtype=torch.int32)
+
+
+INT8 = Format(Int8(), 0, torch.float32, "rotated")

@@ -5,12 +5,12 @@ Each 16 output channels make a panel of these parts, filled up to a multiple of 
     codes   [words, 16, 4]  A word has 4 bytes of one output channel: 4 consecutive codes or, at 4
                             bits, 8 of them, the first four in the low halves.
     scales  [groups, 16]
-    zeros   [groups, 16]    At 4 bits, an even group shares its byte with the next, below it.
-    offsets [16]            For int8 instead of zeros: -128 times each channel's sum, as int32.
+    trailer [..., 16]       `CodeType.trailer`. Zero points are [groups, 16], and at 4 bits an even
+                            group shares its byte with the next, below it.
 
-FP8 has the codes 0, 2, 1, 3 in a word, so that its even and its odd bytes are each a pair. The
-tensor has 16 rows to a panel. An order of channels follows the last panel, or in a conditioned
-format these parts, with inputs padded as the codes are and outputs to whole panels:
+`CodeType.to_words` may order a word's codes otherwise. The tensor has 16 rows to a panel. An order
+of channels follows the last panel, or in a conditioned format these parts, with inputs padded as
+the codes are and outputs to whole panels:
 
     header     64 bytes           An int32: 0 if nothing follows, else 1 plus the directions' count.
     balance    bfloat16 [inputs]
@@ -27,24 +27,22 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from .conditioning import MOST_DIRECTIONS, Conditioning, row_blocks
-from .format import CODE_DTYPES, Format, Layout, Quantized
+from .format import Format, Layout, Quantized
 from .rotation import padded_size
-from .rounding import conditioning_for, round_rows
+from .rounding import conditioning_for
 
 PANEL = 16
 DTYPE = torch.int8
 """Models that cast an input to their weight's dtype know to make an exception of this one."""
 
-_FP8_WORD = [0, 2, 1, 3]
 _HEADER = 64
 
 
 def _part_sizes(format: Format, in_features: int) -> list[int]:
-    """The bytes to an output channel of the codes, the scales, and the zeros or offsets."""
-    groups = format.group_count(in_features)
-    zeros = -(-groups * format.bits // 8) if format.has_zeros else 4 * (format.codes == "int8")
-    codes = padded_size(in_features) * format.bits // 8
-    return [codes, groups * format.scale_dtype.itemsize, zeros]
+    """The bytes to an output channel of the codes, the scales and the trailer."""
+    code_type, groups = format.code_type, format.group_count(in_features)
+    codes = padded_size(in_features) * code_type.bits // 8
+    return [codes, groups * format.scale_dtype.itemsize, code_type.trailer_size(groups)]
 
 
 def _panel_rows(layout: Layout) -> int:
@@ -75,17 +73,6 @@ def check_packed(packed: Tensor, layout: Layout) -> None:
             f"a {layout.out_features} x {layout.in_features} weight in format {layout.format} "
             f"packs to {DTYPE} {list(packed_shape(layout))}, got {packed.dtype} {[*packed.shape]}"
         )
-
-
-def join_nibbles(values: Tensor, run: int) -> Tensor:
-    """Of each two runs along the rows of a matrix, the first goes to the low halves of bytes."""
-    pairs = torch.unflatten(F.pad(values, (0, -values.shape[1] % (2 * run))), 1, (-1, 2, run))
-    return (pairs[:, :, 0] | pairs[:, :, 1] << 4).flatten(1)
-
-
-def split_nibbles(values: Tensor, run: int) -> Tensor:
-    runs = values.unflatten(1, (-1, run))
-    return torch.stack([runs & 15, runs >> 4], 2).flatten(1)
 
 
 def _interleave(rows: Tensor) -> Tensor:
@@ -145,17 +132,11 @@ def _read_conditioning(packed: Tensor, layout: Layout, rows: Tensor | slice) -> 
 
 
 def pack(weight: Quantized) -> Tensor:
-    format, in_features, codes, scales, zeros, order, conditioning = weight
+    format, in_features, codes, scales, _, order, conditioning = weight
     layout = Layout(format, len(codes), in_features)
     packed = codes.new_zeros(packed_shape(layout), dtype=DTYPE)
-    words = codes.view(torch.uint8)
-    if format.bits == 4:
-        assert zeros is not None
-        words, zeros = join_nibbles(words, 4), join_nibbles(zeros, 1)
-    elif format.codes == "fp8":
-        words = words.unflatten(1, (-1, 4))[..., _FP8_WORD].flatten(1)
-    last = -128 * codes.sum(1, True, dtype=torch.int32) if format.codes == "int8" else zeros
-    sources = words.contiguous().view(torch.int32), scales, last
+    words = format.code_type.to_words(codes.view(torch.uint8))
+    sources = words.contiguous().view(torch.int32), scales, format.code_type.trailer(weight)
     for part, source in zip(_parts(packed, layout), sources, strict=True):
         if source is not None:
             part.copy_(_interleave(source))
@@ -170,22 +151,15 @@ def unpack(packed: Tensor, layout: Layout, rows: Tensor | None = None) -> Quanti
     """The whole weight, or the output channels that `rows` lists."""
     format, out_features, in_features = layout
     chosen = slice(out_features) if rows is None else rows
-    words, scales, last = _parts(packed, layout)
-    codes = _items(words, torch.int32, chosen).view(torch.uint8)
-    zeros = _items(last, torch.uint8, chosen) if format.has_zeros else None
-    if format.bits == 4:
-        assert zeros is not None
-        codes = split_nibbles(codes, 4)
-        zeros = split_nibbles(zeros, 1)[:, : format.group_count(in_features)]
-    elif format.codes == "fp8":
-        codes = codes.unflatten(1, (-1, 4))[..., _FP8_WORD].flatten(1)
-    order = None
+    code_type, zeros, order = format.code_type, None, None
+    words, scales, trailer = _parts(packed, layout)
+    words = _items(words, torch.int32, chosen).view(torch.uint8)
+    codes = code_type.from_words(words).view(code_type.dtype)
+    scales = _items(scales, format.scale_dtype, chosen)
+    if code_type.has_zeros:
+        zeros = code_type.split(_items(trailer, torch.uint8, chosen))[:, : scales.shape[1]]
     if format.ordered:
         order = _tail(packed, layout).view(torch.int32)[:in_features]
-    codes, scales = (
-        codes.view(CODE_DTYPES[format.codes]),
-        _items(scales, format.scale_dtype, chosen),
-    )
     conditioning = _read_conditioning(packed, layout, chosen)
     return Quantized(format, in_features, codes, scales, zeros, order, conditioning)
 
@@ -194,7 +168,7 @@ def pack_panels(rows: Tensor, format: Format, panels: Tensor) -> None:
     """Rounds some rows as they are, a few at a time."""
     for block in row_blocks(*rows.shape):
         whole = panels[block.start : block.stop + -block.stop % PANEL]
-        whole.copy_(pack(round_rows(rows[block], format))[: len(whole)])
+        whole.copy_(pack(format.code_type.round_rows(rows[block], format))[: len(whole)])
 
 
 def fill(

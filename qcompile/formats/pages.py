@@ -9,7 +9,7 @@ from torch import Tensor
 
 from . import anchors
 from .anchors import Rows
-from .int8 import step_for
+from .groups import step_for
 from .rotation import hadamard, key_block
 
 DTYPES = {"int8": torch.int8, "fp8_e4m3": torch.float8_e4m3fn, "fp8_e5m2": torch.float8_e5m2}

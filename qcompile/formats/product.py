@@ -6,43 +6,9 @@ from typing import Any
 import torch.nn.functional as F
 from torch import Tensor
 
-from . import int8
 from .conditioning import Conditioning
-from .format import Format, Quantized
-from .rotation import pad, rotate
-from .rounding import code_values, fp8_codes, in_groups
-
-
-def activation_span(format: Format) -> int:
-    """How many channels of an input share a scale, for any format but int8."""
-    if format.codes == "fp8":
-        return 128
-    # Only a rotation keeps an outlier from taking the precision of a long span.
-    return format.group_size if format.rotated and format.group_size in (64, 128) else 32
-
-
-def arranged(x: Tensor, format: Format, order: Tensor | None) -> Tensor:
-    """An input in float32, with its channels as those of the codes."""
-    x = x if order is None else x[..., order]
-    return rotate(x) if format.rotated else pad(x.float())
-
-
-def rounded_input(x: Tensor, weight: Quantized, activation_scheme: str) -> Tensor:
-    """The float32 values that multiply the columns of the codes."""
-    format = weight.format
-    if format.codes == "int8":
-        codes, remainders, steps = int8.quantize_tokens(x, int8.WIDE_PEAK[activation_scheme])
-        return (codes + remainders / int8.REMAINDER_STEPS) * steps
-    x = arranged(x, format, weight.order)
-    if activation_scheme == "none":
-        return x
-    spans = in_groups(x, activation_span(format))
-    if format.codes == "fp8":
-        codes, steps = fp8_codes(spans)
-    else:
-        steps = int8.step_for(spans)
-        codes = (spans * steps.reciprocal()).round()
-    return (codes.float() * steps).flatten(-2)[..., : x.shape[-1]]
+from .format import Quantized
+from .rounding import code_values
 
 
 def conditioned_product(
@@ -57,11 +23,12 @@ def conditioned_product(
 
 def linear(x: Tensor, weight: Quantized, bias: Tensor | None, activation_scheme: str) -> Tensor:
     """In float32."""
-    y = conditioned_product(
-        x,
-        weight.conditioning,
-        lambda rest: F.linear(rounded_input(rest, weight, activation_scheme), code_values(weight)),
-    )
+
+    def multiply(rest: Tensor) -> Tensor:
+        rounded = weight.format.code_type.round_input(rest, weight, activation_scheme)
+        return F.linear(rounded, code_values(weight))
+
+    y = conditioned_product(x, weight.conditioning, multiply)
     return y if bias is None else y + bias
 
 

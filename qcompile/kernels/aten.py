@@ -8,6 +8,8 @@ from torch.torch_version import TorchVersion
 
 from ..formats import int8, packing, product
 from ..formats.format import Quantized
+from ..formats.int8 import Int8
+from ..formats.table import CODE_TYPES
 from ..passes.graph.sites import LinearSite
 from .interface import Device, Kernel, Refusal, refuse_dtype
 from .quantized import SCHEMES, LibraryKernel, PackedKernel
@@ -63,13 +65,12 @@ class AtenFloat(Kernel):
         return refuse_dtype(site)
 
 
-KERNELS = [
-    *(AtenInt8("aten_{}", "int8", scheme) for scheme in SCHEMES),
-    *(
-        AtenGrouped("aten_{}", codes, scheme)
-        for codes in ("uint4", "uint8", "fp8")
+def kernels() -> list[Kernel]:
+    """Every type of code in the table has one."""
+    on_cpu = [
+        (AtenInt8 if code_type == Int8() else AtenGrouped)("aten_{}", code_type, scheme)
+        for code_type in CODE_TYPES
         for scheme in SCHEMES
-    ),
-    *(AtenInt8Xpu("aten_{}_xpu", "int8", scheme) for scheme in SCHEMES),
-    AtenFloat(),
-]
+    ]
+    on_xpu = [AtenInt8Xpu("aten_{}_xpu", Int8(), scheme) for scheme in SCHEMES]
+    return [*on_cpu, *on_xpu, AtenFloat()]

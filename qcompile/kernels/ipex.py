@@ -8,8 +8,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..formats import int8, packing, pages, product
+from ..formats import pages
 from ..formats.format import Quantized
+from ..formats.groups import step_for
+from ..formats.int8 import Int8
+from ..formats.nibbles import join_nibbles
+from ..formats.uint4 import Uint4
+from ..formats.uint8 import Uint8
 from ..passes.graph.sites import AttentionSite, Heads, LinearSite, Pages, Scores
 from .interface import Device, Kernel, Refusal, refuse_dtype, refuse_float_cache
 from .libraries import load_operator, refuse_extension
@@ -38,7 +43,7 @@ class IpexLinear(WeightOnlyKernel, LibraryKernel):
 
     def multiply_codes(self, rows: Tensor, *parts: Any) -> Tensor:
         (constant,) = parts
-        rows = product.arranged(rows, self.layout.format, constant.order)
+        rows = self.layout.format.arrange(rows, constant.order)
         return self.multiply(rows, constant.context)[:, : self.layout.out_features]
 
     def multiply(self, rows: Tensor, context: Any) -> Tensor:
@@ -47,7 +52,7 @@ class IpexLinear(WeightOnlyKernel, LibraryKernel):
 
 class IpexInt4(IpexLinear):
     def __init__(self, name: str, device_type: str) -> None:
-        super().__init__(name, "uint4")
+        super().__init__(name, Uint4())
         self.device_type = device_type
 
     def can_implement(self, site: LinearSite) -> Refusal | None:
@@ -80,7 +85,7 @@ class IpexInt4(IpexLinear):
 
     def multiply(self, rows: Tensor, context: Any) -> Tensor:
         # It multiplies in float16 or bfloat16, and the rotation's sums could overflow the first.
-        steps = int8.step_for(rows, 1)
+        steps = step_for(rows, 1)
         rows = rows / steps
         y: Tensor = context(rows if self.device_type == "cpu" else rows.half())
         return y * steps
@@ -89,7 +94,7 @@ class IpexInt4(IpexLinear):
 def _awq_words(fields: Tensor) -> Tensor:
     """[inputs, outputs / 8], with the channels 0, 2, 4, 6, 1, 3, 5, 7 in each word."""
     shuffled = fields.T.reshape(fields.shape[1], -1, 4, 2).mT.flatten(1)
-    return packing.join_nibbles(shuffled, 1).contiguous().view(torch.int32)
+    return join_nibbles(shuffled, 1).contiguous().view(torch.int32)
 
 
 class IpexInt8(IpexLinear):
@@ -167,7 +172,7 @@ def _is_causal(scores: Scores, keys: Pages, tokens: int) -> bool:
 
 KERNELS = [
     IpexInt4("ipex_{}", "cpu"),
-    *(IpexInt8("ipex_{}", codes) for codes in ("int8", "uint8")),
+    *(IpexInt8("ipex_{}", code_type) for code_type in (Int8(), Uint8())),
     IpexInt4("ipex_{}_xpu", "xpu"),
     IpexPagedAttention(),
 ]

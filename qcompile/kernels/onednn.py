@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from ..formats.format import Quantized
+from ..formats.int8 import Int8
 from .aten import AtenInt8
 from .interface import Device, Refusal
 from .quantized import SCHEMES
@@ -42,4 +43,4 @@ class OnednnInt8(AtenInt8):
         return y
 
 
-KERNELS = [OnednnInt8("onednn_{}", "int8", scheme) for scheme in SCHEMES]
+KERNELS = [OnednnInt8("onednn_{}", Int8(), scheme) for scheme in SCHEMES]

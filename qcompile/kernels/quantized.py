@@ -7,16 +7,15 @@ from torch import Tensor
 
 from ..formats import int8, packing
 from ..formats.conditioning import Conditioning
-from ..formats.format import Layout, Quantized, parse_format
+from ..formats.format import CodeType, Layout, Quantized
 from ..formats.product import conditioned_product
 from ..formats.rounding import quantize
+from ..formats.table import parse_format
 from ..passes.graph.sites import LinearSite
 from ..program.steps.linear import Rounding
 from .interface import Kernel, Refusal, digest, refuse_to_quantize
 
 SCHEMES = {"dynamic": "a8", "none": "a16"}
-
-_LABELS = {"int8": "w8{}", "uint4": "w4{}", "uint8": "w8{}_grouped", "fp8": "fp8{}"}
 
 
 class QuantizedKernel(Kernel):
@@ -29,15 +28,17 @@ class QuantizedKernel(Kernel):
     """Once bound, the site's format and shape."""
     stored = False
 
-    def __init__(self, name: str, codes: str, activation_scheme: str) -> None:
+    def __init__(self, name: str, code_type: CodeType, activation_scheme: str) -> None:
         """`name` has a `{}` where the format goes."""
-        self.codes = codes
+        self.code_type = code_type
         self.activation_scheme = activation_scheme
         self.wide_peak = int8.WIDE_PEAK[activation_scheme]
-        self.format = _LABELS[codes].format(SCHEMES[activation_scheme])
+        self.format = code_type.label.format(SCHEMES[activation_scheme])
         self.name = name.format(self.format)
-        weight_dtype = codes.removeprefix("u")
-        self.policy = {"weight_dtype": weight_dtype, "activation_scheme": activation_scheme}
+        self.policy = {
+            "weight_dtype": code_type.weight_dtype,
+            "activation_scheme": activation_scheme,
+        }
         self._identity: tuple[str, str | None] = self.name, None
 
     def __eq__(self, other: object) -> bool:
@@ -47,15 +48,14 @@ class QuantizedKernel(Kernel):
         return hash(self._identity)
 
     def refuse_format(self, site: LinearSite) -> Refusal | None:
-        if site.format is not None and (codes := parse_format(site.format).codes) != self.codes:
-            return Refusal(f"needs {self.codes} codes, got {codes}")
+        got = self.code_type if site.format is None else parse_format(site.format).code_type
+        if got != self.code_type:
+            return Refusal(f"needs {self.code_type.name} codes, got {got.name}")
         return None
 
     def can_implement(self, site: LinearSite) -> Refusal | None:
-        if self.codes == "int8" and site.in_features > int8.MOST_CHANNELS:
-            return Refusal(
-                f"int32 sums allow {int8.MOST_CHANNELS} input channels, got {site.in_features}"
-            )
+        if (reason := self.code_type.refuse_channels(site.in_features)) is not None:
+            return Refusal(reason)
         return refuse_to_quantize(site)
 
     def bind(self, site: LinearSite) -> "QuantizedKernel":
@@ -121,9 +121,9 @@ class LibraryKernel(QuantizedKernel):
 class WeightOnlyKernel(QuantizedKernel):
     """Never rounds its input, which is at least as accurate as either scheme asks."""
 
-    def __init__(self, name: str, codes: str) -> None:
-        QuantizedKernel.__init__(self, name, codes, "none")
-        self.policy = {"weight_dtype": self.policy["weight_dtype"]}
+    def __init__(self, name: str, code_type: CodeType) -> None:
+        QuantizedKernel.__init__(self, name, code_type, "none")
+        self.policy = {"weight_dtype": code_type.weight_dtype}
 
 
 class PackedKernel(QuantizedKernel):

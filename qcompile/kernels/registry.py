@@ -16,9 +16,19 @@ from .interface import Device, Kernel
 from .quantized import PackedKernel
 from .selection import select
 
-_KERNELS: list[Kernel] = [
-    kernel for provider in (cpu, aten, onednn, ipex, triton, xla) for kernel in provider.KERNELS
-]
+
+def built_in_kernels() -> list[Kernel]:
+    return [
+        *cpu.KERNELS,
+        *aten.kernels(),
+        *onednn.KERNELS,
+        *ipex.KERNELS,
+        *triton.KERNELS,
+        *xla.KERNELS,
+    ]
+
+
+_KERNELS = built_in_kernels()
 _REQUIRED = ("name", "is_supported", "can_implement", "prepare", "__call__")
 
 

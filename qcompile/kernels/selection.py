@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 
 from ..config import Config
-from ..formats.format import choose_format, parse_format
+from ..formats.table import choose_format, parse_format
 from ..parsing import nearest
 from ..passes.graph.sites import LinearSite, Site
 from .interface import Device, Kernel, MissingLibrary, Refusal
@@ -91,8 +91,8 @@ def _with_format(site: LinearSite, config: Config) -> tuple[LinearSite, Config]:
         format = choose_format(
             config.weight_dtype, config.group_size, site.in_features, site.is_output_layer
         )
-    if format.weight_dtype != config.weight_dtype:
-        config = config.with_options(weight_dtype=format.weight_dtype)
+    if (weight_dtype := format.code_type.weight_dtype) != config.weight_dtype:
+        config = config.with_options(weight_dtype=weight_dtype)
     return replace(site, format=str(format)), config
 
 

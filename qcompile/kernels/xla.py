@@ -10,6 +10,7 @@ from torch import Tensor
 
 from ..formats import pages, rotation
 from ..formats.format import Quantized
+from ..formats.int8 import Int8
 from ..passes.graph.sites import AttentionSite, Heads, Pages, Scores
 from .interface import Device, Kernel, Refusal, refuse_dtype, refuse_float_cache
 from .libraries import load_operator, refuse_extension, refuse_library
@@ -33,7 +34,7 @@ class XlaInt8(LibraryKernel):
     code_parts = 3
 
     def __init__(self, activation_scheme: str, on_tpu: bool) -> None:
-        super().__init__("xla_{}" + "_tpu" * on_tpu, "int8", activation_scheme)
+        super().__init__("xla_{}" + "_tpu" * on_tpu, Int8(), activation_scheme)
         self.on_tpu = on_tpu
         self.wide_peak = math.inf if activation_scheme == "dynamic" else 0.0
 

@@ -9,7 +9,8 @@ from typing import NamedTuple
 import torch
 
 from ..formats import packing
-from ..formats.format import INT8, Layout
+from ..formats.format import Layout
+from ..formats.int8 import INT8
 from ..kernels.cpu.provider import Timing, timings
 from ..kernels.roofline import Roofs
 from ..messages import table

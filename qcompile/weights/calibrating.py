@@ -1,4 +1,4 @@
-"""Better 4-bit values from sample inputs, found one block of layers at a time."""
+"""Better 4-bit values from sample inputs, found by GPTQ one block of layers at a time."""
 
 import contextlib
 import weakref
@@ -11,9 +11,8 @@ from torch import Tensor, nn
 from tqdm.auto import tqdm
 
 from ..config import Config
-from ..formats import packing, rounding
+from ..formats import gptq, packing, rounding
 from ..formats.format import Layout
-from ..formats.gptq_rounding import Moments, round_compensating
 from .calibrated import Calibration
 from .linear_layers import LinearLayer, linear_layers
 from .module_formats import chosen_layouts
@@ -38,7 +37,7 @@ def find_calibrations(
     targets = {
         layers[path].module: (layers[path], layout)
         for path, layout in chosen_layouts(model, layers, config).items()
-        if layout.format.bits == 4 and layers[path].multiplies_its_input
+        if gptq.supports(layout.format) and layers[path].multiplies_its_input
     }
     if not targets:
         raise ValueError("the model has no float linear layer that would be stored in 4 bits")
@@ -131,7 +130,7 @@ def _calibrate_blocks(
         with _sharing_inputs(names) as stages:
             results = [_run(block, call, exact, i, {}) for i, call in enumerate(own)]
         for first, layers in stages.items():
-            moments = Moments()
+            moments = gptq.Moments()
             for i, call in enumerate(own):
                 if (x := _input_of(first, block, call, disturbed, i, rounded)) is not None:
                     # An expert's rows are other tokens in the two models, and do not pair up.
@@ -193,10 +192,10 @@ def _input_of(layer: nn.Module, *run: Any) -> Any:
     return None
 
 
-def _round(layer: LinearLayer, layout: Layout, moments: Moments) -> tuple[Calibration, Tensor]:
+def _round(layer: LinearLayer, layout: Layout, moments: gptq.Moments) -> tuple[Calibration, Tensor]:
     """Also returns the parameter as it will be served."""
     if not torch.as_tensor(moments.own).isfinite().all():
         raise ValueError(f"the batches give {layer.module} an input that is not finite")
-    quantized = round_compensating(layer.matrix, moments, layout.format)
+    quantized = gptq.quantize(layer.matrix, moments, layout.format)
     served = layer.oriented(rounding.dequantize(quantized)).to(layer.weight.dtype)
     return Calibration(packing.pack(quantized), layout, content_hash(layer.weight.detach())), served

@@ -6,7 +6,8 @@ import torch
 from torch import Tensor, nn
 
 from ..formats import packing
-from ..formats.format import Layout, parse_format
+from ..formats.format import Layout
+from ..formats.table import parse_format
 from .linear_layers import as_linear_layer
 
 

@@ -6,7 +6,8 @@ from torch import Tensor, nn
 
 from ..config import Config
 from ..formats import packing
-from ..formats.format import Layout, choose_format
+from ..formats.format import Layout
+from ..formats.table import choose_format
 from ..kernels.interface import refuse_to_quantize
 from ..kernels.quantized import PackedKernel
 from ..kernels.registry import kernel_for

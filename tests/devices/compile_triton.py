@@ -8,7 +8,7 @@ from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import mangle_type
 
 from qcompile.formats import rounding
-from qcompile.formats.format import choose_format, parse_format
+from qcompile.formats.table import choose_format, parse_format
 from qcompile.kernels.triton import KERNELS, launching
 from qcompile.passes.graph.sites import Heads, LinearSite, Pages, Scores
 
@@ -58,7 +58,7 @@ for kernel in (kernel for kernel in KERNELS if LEVEL in kernel.capabilities):
             scores = Scores(0.1, keep=torch.ones(1, 1, 2, 9).bool())
             kernel.attend(Heads(torch.zeros(1, 8, 2, 128).half()), keys, scores, torch.half)
         continue
-    for format in (format for format in FORMATS if format.codes == kernel.codes):
+    for format in (format for format in FORMATS if format.code_type == kernel.code_type):
         bound = kernel.bind(LinearSite(4352, 5120, format=str(format)))
         for tokens in (1, 2048):
             bound(torch.zeros(tokens, 4352).half(), bound.lay_out(weights[format]), None)

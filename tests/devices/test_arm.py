@@ -10,7 +10,8 @@ from support import error
 from test_kernels import FORMATS, tolerance
 
 from qcompile.formats import int8, packing, product, rounding
-from qcompile.formats.format import CODE_DTYPES, SCALE_DTYPES
+from qcompile.formats.format import SCALE_DTYPES
+from qcompile.kernels.cpu import CODE_TYPES
 
 PROGRAM = Path(__file__).parents[2] / "build" / "arm" / "step"
 QEMU = "qemu-aarch64", "-cpu", "max", "-L", "/usr/aarch64-linux-gnu"
@@ -34,8 +35,8 @@ def test_linear_matches_the_reference(isa, scheme, format, tmp_path):
             rounding.quantize(torch.randn(outputs, inputs), format),
             torch.randn(tokens, inputs),
         )
-        words = [isa, "linear", tokens, inputs, outputs, list(CODE_DTYPES).index(format.codes)]
-        words += [format.group_width(inputs), product.activation_span(format)]
+        words = [isa, "linear", tokens, inputs, outputs, CODE_TYPES.index(format.code_type)]
+        words += [format.group_width(inputs), format.code_type.activation_span(format)]
         words += [SCALE_DTYPES.index(format.scale_dtype), int(format.rotated)]
         result = run_step(
             tmp_path,

@@ -17,9 +17,11 @@ CASES = [
     for format in FORMATS
     if name.startswith(("onednn", "ipex", "triton", "xla"))
     and not name.endswith(("_xpu", "_sm70"))
-    and getattr(kernel, "codes", None) == format.codes
+    and getattr(kernel, "code_type", None) == format.code_type
 ]
-OWN_FORMAT_KERNELS = list({case.values[0]: 0 for case in CASES if case.values[0].codes != "uint8"})
+OWN_FORMAT_KERNELS = list(
+    {case.values[0]: 0 for case in CASES if case.values[0].code_type.name != "uint8"}
+)
 
 
 @pytest.fixture(autouse=True)

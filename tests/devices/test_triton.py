@@ -9,7 +9,7 @@ from transformers import LlamaForCausalLM
 import qcompile
 from qcompile.compiler import handing_over
 from qcompile.formats import pages, rounding
-from qcompile.formats.format import choose_format
+from qcompile.formats.table import choose_format
 from qcompile.kernels import registry
 from qcompile.kernels.triton import TritonKernel
 from qcompile.passes.graph import nodes

@@ -7,12 +7,16 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ...formats import int8, packing, rounding
+from ...formats import fp8, int8, rounding
+from ...formats.affine import Affine
 from ...formats.format import Format, Layout, Quantized
+from ...formats.groups import step_for
+from ...formats.nibbles import join_nibbles
+from ...formats.uint4 import Uint4
 from ..reader import INT32, Reader, split_words, unrotated, words_for
 
 _FORMATS = ("pack-quantized", "int-quantized", "float-quantized", "naive-quantized")
-_LARGEST = {"int4": 7, "int8": int8.LARGEST, "fp8": rounding.FP8_LARGEST}
+_LARGEST = {"int4": 7, "int8": int8.LARGEST, "fp8": fp8.LARGEST}
 _INT8_PER_TOKEN = {
     "num_bits": 8, "type": "int", "symmetric": True, "strategy": "token", "dynamic": True,
 }  # fmt: skip
@@ -107,10 +111,10 @@ class CompressedTensors(Reader):
 def round_unrotated(matrix: Tensor, layout: Layout) -> Quantized:
     """The nearest thing to `layout` that other engines read, with scales in the weight's dtype."""
     format, matrix = layout.format, matrix.detach()
-    if format.bits == 4:
+    if format.code_type == Uint4():
         group_size = whole_groups(format.group_size, layout.in_features)
-        return rounding.quantize(matrix, Format("uint4", group_size, matrix.dtype, "plain"))
-    return round_symmetric(matrix, format.weight_dtype)
+        return rounding.quantize(matrix, Format(Uint4(), group_size, matrix.dtype, "plain"))
+    return round_symmetric(matrix, format.code_type.weight_dtype)
 
 
 def whole_groups(group_size: int, width: int) -> int:
@@ -120,9 +124,11 @@ def whole_groups(group_size: int, width: int) -> int:
 
 def round_symmetric(matrix: Tensor, weight_dtype: str, group_size: int = 0) -> Quantized:
     """Without zero points. A `group_size` of 0 gives each row one scale."""
+    if weight_dtype not in _LARGEST:
+        raise ValueError(f'compressed-tensors cannot hold weight_dtype="{weight_dtype}"')
     width, largest = group_size or matrix.shape[1], _LARGEST[weight_dtype]
     groups = matrix.detach().float().reshape(-1, width)
-    scales = int8.step_for(groups, largest).clamp_min(torch.finfo(matrix.dtype).tiny)
+    scales = step_for(groups, largest).clamp_min(torch.finfo(matrix.dtype).tiny)
     scales = scales.to(matrix.dtype)
     exact = (groups / scales).clamp(-largest, largest).view(matrix.shape)
     scales = scales.view(len(matrix), -1)
@@ -134,7 +140,7 @@ def round_symmetric(matrix: Tensor, weight_dtype: str, group_size: int = 0) -> Q
 
 def _join_words(fields: Tensor, bits: int) -> Tensor:
     fields = F.pad(fields, (0, -fields.shape[1] % (32 // bits))).contiguous()
-    return (fields if bits == 8 else packing.join_nibbles(fields, 1)).view(torch.int32)
+    return (fields if bits == 8 else join_nibbles(fields, 1)).view(torch.int32)
 
 
 def encode(
@@ -142,13 +148,15 @@ def encode(
 ) -> tuple[dict[str, Any], dict[str, Tensor]]:
     """A layer's entry in `config_groups`, less its targets, and its tensors."""
     format, inputs, scales, zeros = weight.format, weight.in_features, weight.scales, weight.zeros
-    codes, width = weight.codes[:, :inputs], format.group_width(inputs)
-    scheme: dict[str, Any] = {"num_bits": format.bits, "symmetric": True, "strategy": "channel"}
+    codes, width, bits = weight.codes[:, :inputs], format.group_width(inputs), format.code_type.bits
+    scheme: dict[str, Any] = {"num_bits": bits, "symmetric": True, "strategy": "channel"}
     if format.channels != "plain":
         raise ValueError(
             f"{name} is {'rotated' if format.rotated else 'reordered'}, which compressed-tensors "
             "cannot hold; save from the float model, without calibration"
         )
+    if not isinstance(format.code_type, Affine | fp8.Fp8):
+        raise ValueError(f"compressed-tensors cannot hold {name}'s {format.code_type.name} codes")
     if zeros is None:
         if width < inputs:
             blocks = scales[::128]
@@ -159,8 +167,8 @@ def encode(
             scheme, scales = scheme | {"strategy": "block", "block_structure": [128, 128]}, blocks
         group = {"format": "float-quantized", "weights": scheme | {"type": "float"}}
         return group, {"weight": codes, "weight_scale": scales}
-    is_symmetric = bool((zeros == 2 ** (format.bits - 1)).all())
-    if rounds_activations and format.bits == 8 and is_symmetric and width >= inputs:
+    is_symmetric = bool((zeros == 2 ** (bits - 1)).all())
+    if rounds_activations and bits == 8 and is_symmetric and width >= inputs:
         # W8A8, which is what vLLM's CPU kernels run.
         group = {"format": "int-quantized", "weights": scheme | {"type": "int"}}
         signed = (codes - zeros).view(torch.int8)
@@ -171,13 +179,13 @@ def encode(
     if width < inputs:
         scheme |= {"strategy": "group", "group_size": width}
     tensors = {
-        "weight_packed": _join_words(codes, format.bits),
+        "weight_packed": _join_words(codes, bits),
         "weight_scale": scales,
         "weight_shape": torch.tensor(codes.shape),
     }
     if not is_symmetric:
         scheme["symmetric"] = False
-        tensors["weight_zero_point"] = _join_words(zeros.T, format.bits).T
+        tensors["weight_zero_point"] = _join_words(zeros.T, bits).T
     return {"format": "pack-quantized", "weights": scheme | {"type": "int"}}, tensors
 
 

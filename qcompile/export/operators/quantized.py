@@ -6,7 +6,8 @@ import torch
 from torch import Tensor
 
 from ...formats import packing, product, rounding
-from ...formats.format import Layout, parse_format
+from ...formats.format import Layout
+from ...formats.table import parse_format
 from ...kernels.cpu.linear import NativeLinear
 from ...kernels.interface import Kernel
 from ...kernels.quantized import SCHEMES
@@ -82,10 +83,9 @@ def _dequantize(weight: Tensor, rows: Tensor | None, *settings: Any) -> Tensor:
     layout, weight = _check_rows(weight, rows, *settings), weight.contiguous()
     if rows is None:
         return rounding.dequantize(packing.unpack(weight, layout)).contiguous()
-    if layout.format.codes == "int8":
-        kernel = linear_kernel(layout, "dynamic", weight.device)
-        if isinstance(kernel, NativeLinear):
-            return kernel.read_rows(weight, rows)
+    kernel = linear_kernel(layout, "dynamic", weight.device)
+    if isinstance(kernel, NativeLinear) and kernel.converts_rows:
+        return kernel.read_rows(weight, rows)
     if ((rows < 0) | (rows >= layout.out_features)).any():
         raise IndexError(f"index out of range in a table of {layout.out_features} rows")
     values = rounding.dequantize(packing.unpack(weight, layout, rows.flatten()))

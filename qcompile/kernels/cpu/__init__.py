@@ -1,15 +1,21 @@
 """The native CPU kernels of csrc/, one of each per instruction set."""
 
 from ...config import INSTRUCTION_SETS
-from ...formats.format import CODE_DTYPES
+from ...formats.fp8 import Fp8
+from ...formats.int8 import Int8
+from ...formats.uint4 import Uint4
+from ...formats.uint8 import Uint8
 from ..quantized import SCHEMES
 from .attention import NativeAttention
 from .linear import NativeLinear
 
+CODE_TYPES = (Int8(), Uint4(), Uint8(), Fp8())
+"""Those that csrc/linear/ multiplies by."""
+
 KERNELS = [
     *(
-        NativeLinear(isa, codes, scheme)
-        for codes in CODE_DTYPES
+        NativeLinear(isa, code_type, scheme)
+        for code_type in CODE_TYPES
         for scheme in SCHEMES
         for isa in INSTRUCTION_SETS
     ),

@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 
 from ...formats import packing
-from ...formats.format import Format, Layout
+from ...formats.format import CodeType, Format, Layout
+from ...formats.int8 import Int8
 from ...formats.rounding import conditioning_for
 from ...passes.graph.sites import Branch, Product
 from ...program import eager
@@ -32,9 +33,13 @@ def _allocate(*shape: int) -> Tensor:
 
 
 class NativeLinear(PackedKernel, NativeKernel):
-    def __init__(self, isa: str, codes: str, activation_scheme: str) -> None:
-        super().__init__(f"cpu_{{}}_{isa}", codes, activation_scheme)
+    converts_rows: bool
+    """Whether native code also rounds a weight's rows and reads them back."""
+
+    def __init__(self, isa: str, code_type: CodeType, activation_scheme: str) -> None:
+        super().__init__(f"cpu_{{}}_{isa}", code_type, activation_scheme)
         self.isa = isa
+        self.converts_rows = code_type == Int8()
 
     def round_to_nearest(self, weight: Tensor) -> Tensor:
         format, matrices = self.layout.format, weight if weight.dim() == 3 else weight[None]
@@ -43,7 +48,7 @@ class NativeLinear(PackedKernel, NativeKernel):
         # A program needs the stride of a stack, whatever the values.
         room = () if self.stored or weight.dim() == 3 else (max(map(packing.part_count, chosen)),)
         packed = _allocate(len(matrices), *packing.packed_shape(self.layout, *room))
-        pack_panels = self._pack_int8 if format.codes == "int8" else packing.pack_panels
+        pack_panels = self._pack_int8 if self.converts_rows else packing.pack_panels
         for to, matrix, conditioning in zip(packed, matrices, chosen, strict=True):
             packing.fill(to, matrix, format, conditioning, pack_panels)
         return packed if weight.dim() == 3 else packed[0]

@@ -9,7 +9,11 @@ from torch import Tensor
 
 from ...formats import packing
 from ...formats.conditioning import MOST_DIRECTIONS
-from ...formats.format import Quantized
+from ...formats.format import CodeType, Quantized
+from ...formats.fp8 import Fp8
+from ...formats.int8 import Int8
+from ...formats.uint4 import Uint4
+from ...formats.uint8 import Uint8
 from ...passes.graph.sites import AttentionSite, Heads, LinearSite, Pages, Scores
 from ..interface import Device, Kernel, Refusal, refuse_dtype, refuse_float_cache
 from ..libraries import refuse_library
@@ -37,15 +41,14 @@ class TritonKernel(Kernel):
 class TritonLinear(TritonKernel, QuantizedKernel):
     """Rounds its input to the type of its codes, but gives no token a second row."""
 
-    def __init__(self, codes: str, oldest: int) -> None:
-        super().__init__("triton_{}", codes, "dynamic")
+    def __init__(self, code_type: CodeType, oldest: int) -> None:
+        super().__init__("triton_{}", code_type, "dynamic")
         self.capabilities, self.wide_peak = range(oldest, 1000), math.inf
 
     def lay_out(self, weight: Quantized) -> tuple[Tensor | None, ...]:
         """Scales and zero points by group first, so that a tile's are consecutive."""
         format, _, codes, scales, zeros, order, _ = weight
-        if format.bits == 4:
-            codes = packing.join_nibbles(codes, 1)
+        codes = format.code_type.join(codes)
         zeros = None if zeros is None else zeros.T.contiguous()
         conditioning = _with_room(weight) if format.conditioned else (None, None, None)
         return codes.view(torch.int8), scales.T.float().contiguous(), zeros, *conditioning, order
@@ -78,8 +81,8 @@ def _with_room(weight: Quantized) -> tuple[Tensor, Tensor, Tensor]:
 class TritonWeightOnly(TritonLinear, WeightOnlyKernel):
     """Decodes its codes to float16 in registers, so FP8 needs no hardware for it."""
 
-    def __init__(self, codes: str, is_old: bool) -> None:
-        WeightOnlyKernel.__init__(self, "triton_{}" + "_sm70" * is_old, codes)
+    def __init__(self, code_type: CodeType, is_old: bool) -> None:
+        WeightOnlyKernel.__init__(self, "triton_{}" + "_sm70" * is_old, code_type)
         self.capabilities = range(70, 80) if is_old else range(80, 1000)
 
     def can_implement(self, site: LinearSite) -> Refusal | None:
@@ -108,11 +111,11 @@ class TritonPagedAttention(TritonKernel):
 
 
 KERNELS = [
-    TritonLinear("int8", 80),
-    TritonLinear("fp8", 89),
+    TritonLinear(Int8(), 80),
+    TritonLinear(Fp8(), 89),
     *(
-        TritonWeightOnly(codes, is_old)
-        for codes in ("int8", "uint4", "uint8", "fp8")
+        TritonWeightOnly(code_type, is_old)
+        for code_type in (Int8(), Uint4(), Uint8(), Fp8())
         for is_old in (False, True)
     ),
     TritonPagedAttention(),

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ...formats import rotation
 from ...formats.conditioning import MOST_DIRECTIONS
-from ...formats.format import parse_format
+from ...formats.table import parse_format
 from . import programs
 
 _LEFT_DTYPES = {"int8": torch.int8, "fp8": torch.float8_e4m3fn, "float16": torch.float16}
@@ -45,15 +45,15 @@ def linear(
 ) -> Tensor:  # fmt: skip
     described, (tokens, channels), outputs = parse_format(format), x.shape, len(codes)
     depth, group = rotation.padded_size(channels), described.group_width(channels)
-    groups, width = described.group_count(channels), depth * described.bits // 8
+    groups, width = described.group_count(channels), depth * described.code_type.bits // 8
     sizes = [None if x is None else x.shape for x in (scales, zeros, parts, vectors, loadings)]
     room = (1,), (1 + MOST_DIRECTIONS, depth), (MOST_DIRECTIONS, outputs)
-    expected = [(groups, outputs), (groups, outputs) if described.has_zeros else None]
+    expected = [(groups, outputs), (groups, outputs) if described.code_type.has_zeros else None]
     fits = sizes == [*expected, *(room if described.conditioned else [None] * 3)]
     if not fits or codes.shape[1:] != (width,) or (bias is not None and bias.shape != (outputs,)):
         raise ValueError(f"the weight does not fit {channels} channels in format {format}")
 
-    kind = described.codes if rounds else "float16"
+    kind = described.code_type.name if rounds else "float16"
     block = rotation.block_size(depth) if described.rotated else 128
     left = x.new_empty(tokens, depth, dtype=_LEFT_DTYPES[kind])
     steps = x.new_empty(
@@ -78,7 +78,7 @@ def linear(
         launch(
             programs.multiply, (triton.cdiv(tokens, m) * triton.cdiv(outputs, n),),
             left, steps, *weight, parts, along, loadings, y, tokens, outputs, depth, group,
-            described.codes, kind, m, n, k,
+            described.code_type.name, kind, m, n, k,
             num_warps=8 if m == 128 else 4, num_stages=3 if kind != "float16" or m == 16 else 2,
         )  # fmt: skip
 

@@ -9,10 +9,11 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ...formats import int8, packing, product
-from ...formats.format import Layout, parse_format
+from ...formats.format import Layout
+from ...formats.table import parse_format
 from ...passes.graph.nodes import ACTIVATIONS
 from ..sizes import Size
-from ..values import Result, Table, View, expect, require
+from ..values import ProgramError, Result, Table, View, expect, require
 from .norm import Normalization
 from .step import Filled, Step
 
@@ -30,8 +31,8 @@ class Rounding:
             self.activation_scheme in int8.WIDE_PEAK, f"no scheme is {self.activation_scheme!r}"
         )
         layout = self._layout(outputs, inputs)
-        fits = layout.format.codes != "int8" or layout.in_features <= int8.MOST_CHANNELS
-        require(fits, f"int32 sums allow {int8.MOST_CHANNELS} input channels, got {inputs}")
+        if (reason := layout.format.code_type.refuse_channels(layout.in_features)) is not None:
+            raise ProgramError(reason)
         shape = *stack, *packing.packed_shape(layout)
         expect("a packed weight", weight, shape, [packing.DTYPE], dense_from=0)
 
@@ -42,9 +43,9 @@ class Rounding:
     def described(self, inputs: Any) -> dict[str, Any]:
         format = parse_format(self.format)
         described = {
-            "codes": format.codes,
+            "codes": format.code_type.name,
             "group": format.group_width(inputs),
-            "span": product.activation_span(format),
+            "span": format.code_type.activation_span(format),
             "scale_type": format.scale_dtype,
             "rotated": format.rotated,
             "ordered": format.ordered,

@@ -1,16 +1,18 @@
-"""Rounding that makes up for each column's error in the columns still to come.
+"""GPTQ (Frantar et al., 2022): each column's error is made up for in the columns still to come.
 
-This is GPTQ (Frantar et al., 2022). The target is the float model's output, not that of the float
-layer on its already disturbed input, so a layer also makes up for the layers before it.
+The target is the float model's output, not that of the float layer on its already disturbed
+input, so a layer also makes up for the layers before it.
 """
 
 import torch
 from torch import Tensor
 
+from .affine import Affine
 from .conditioning import Conditioning
 from .format import Format, Quantized
+from .groups import in_groups
 from .rotation import rotate
-from .rounding import conditioning_for, in_groups, integer_codes, integer_grid, to_code_basis
+from .rounding import conditioning_for
 
 # The share of the mean variance that is added to each channel's, to trust no sample too far.
 _DAMPING = 0.03
@@ -41,12 +43,12 @@ def _in_code_basis(moments: Tensor | float, conditioning: Conditioning | None) -
     return moments.double()
 
 
-def _best_grid(groups: Tensor, format: Format) -> tuple[Tensor, Tensor]:
+def _best_grid(groups: Tensor, affine: Affine, scale_dtype: torch.dtype) -> tuple[Tensor, Tensor]:
     """Clipping a group's extremes a little makes the step finer for all its other values."""
     low, high = groups.amin(-1, keepdim=True), groups.amax(-1, keepdim=True)
-    grids = [integer_grid(low * share, high * share, format) for share in (1, 0.96, 0.92, 0.88)]
+    grids = [affine.grid(low * share, high * share, scale_dtype) for share in (1, 0.96, 0.92, 0.88)]
     errors = [
-        ((integer_codes(groups, scales, zeros, format) - zeros) * scales - groups).square().sum(-1)
+        ((affine.nearest_codes(groups, scales, zeros) - zeros) * scales - groups).square().sum(-1)
         for scales, zeros in grids
     ]
     best = torch.stack(errors, -1).argmin(-1, keepdim=True)
@@ -54,8 +56,14 @@ def _best_grid(groups: Tensor, format: Format) -> tuple[Tensor, Tensor]:
     return scales.squeeze(-1), zeros.squeeze(-1)
 
 
-def round_compensating(weight: Tensor, moments: Moments, format: Format) -> Quantized:
-    """For a rotated format with zero points."""
+def supports(format: Format) -> bool:
+    return format.rotated and isinstance(format.code_type, Affine)
+
+
+def quantize(weight: Tensor, moments: Moments, format: Format) -> Quantized:
+    """For a format that `supports` accepts."""
+    affine = format.code_type
+    assert isinstance(affine, Affine)
     if (conditioning := conditioning_for(weight, format)) is not None:
         weight = conditioning.remainder(weight)
     own, mixed = (_in_code_basis(x, conditioning) for x in (moments.own, moments.mixed))
@@ -65,12 +73,12 @@ def round_compensating(weight: Tensor, moments: Moments, format: Format) -> Quan
     # The channels that matter most go first, while many others can still make up for them.
     order = own.diagonal().argsort(descending=True)
     inverse = torch.cholesky_inverse(torch.linalg.cholesky(own))
-    values = to_code_basis(weight, format) @ (mixed @ inverse).float()
+    values = format.to_code_basis(weight) @ (mixed @ inverse).float()
     spread = torch.linalg.cholesky(inverse[order][:, order], upper=True)
     spread = (spread / spread.diagonal()[:, None]).float()
 
     width = format.group_width(weight.shape[1])
-    scales, zeros = _best_grid(in_groups(values, width), format)
+    scales, zeros = _best_grid(in_groups(values, width), affine, format.scale_dtype)
     columns, groups = values.T[order], (order // width).tolist()
     grids = list(zip(scales.T.contiguous(), zeros.T.contiguous(), strict=True))
     codes = torch.empty_like(columns)
@@ -78,7 +86,7 @@ def round_compensating(weight: Tensor, moments: Moments, format: Format) -> Quan
         end = min(first + _COLUMNS_AT_ONCE, len(columns))
         for i in range(first, end):
             scale, zero = grids[groups[i]]
-            codes[i] = integer_codes(columns[i], scale, zero, format)
+            codes[i] = affine.nearest_codes(columns[i], scale, zero)
             columns[i] -= (codes[i] - zero) * scale
             columns[i + 1 : end].addr_(spread[i, i + 1 : end], columns[i], alpha=-1)
         columns[end:].addmm_(spread[first:end, end:].T, columns[first:end], alpha=-1)
