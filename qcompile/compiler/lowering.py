@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch.nn.functional as F
 from torch.fx import Graph, GraphModule, Node, map_arg
 
-from ..kernels.interface import Kernel
+from ..kernels.interface import AttentionKernel, BaseKernel
 from ..passes.finders.linears import product_of
 from ..passes.fuse import fuse_norm_residuals
 from ..passes.graph.editing import add_input, emit, erase_unused
@@ -30,7 +30,7 @@ class Lowered(NamedTuple):
 
 def make_programs(
     graph: Graph,
-    kernels: Mapping[Node, Kernel],
+    kernels: Mapping[Node, BaseKernel],
     providers: Mapping[Node, Provider],
     emit_call: Emit,
 ) -> None:
@@ -42,22 +42,23 @@ def make_programs(
         partition(graph, kernels, providers, emit_call)
 
 
-def make_calls(graph: Graph, kernels: Mapping[Node, Kernel]) -> set[Any]:
+def make_calls(graph: Graph, kernels: Mapping[Node, BaseKernel]) -> set[Any]:
     """Turns each canonical node that is left into a plain call, and returns their functions."""
     own = set()
     for node in graph.nodes:
         if node.target is linear and _needs_no_conversion(node):
             node.target, node.args = F.linear, (node.args[0], *product_of(node)[:2])
         elif node.target in CANONICAL:
-            has_kernel = node.target is attention and node in kernels
-            function = attention_by(kernels[node].attend) if has_kernel else node.target
+            kernel, function = kernels.get(node), node.target
+            if isinstance(kernel, AttentionKernel):
+                function = attention_by(kernel.attend)
             _take_plain_arguments(node, function)
             own.add(node.target)
     return own
 
 
 def lower(
-    root: GraphModule, graph: Graph, kernels: Mapping[Node, Kernel], mode: str | None = None
+    root: GraphModule, graph: Graph, kernels: Mapping[Node, BaseKernel], mode: str | None = None
 ) -> Lowered:
     """The graph's last inputs are the constants. `mode` is that of `torch.compile`."""
     constants = [node for node in graph.find_nodes(op="placeholder") if "constant" in node.meta]
@@ -102,11 +103,13 @@ def _needs_no_conversion(node: Node) -> bool:
     return product.multiply is None and all(dtype(x) is product.dtype for x in node.all_input_nodes)
 
 
-def _let_kernels_append(graph: Graph, kernels: Mapping[Node, Kernel]) -> None:
+def _let_kernels_append(graph: Graph, kernels: Mapping[Node, BaseKernel]) -> None:
     writers = {
         (keys.pages, keys.layer): kernel.append
         for node, kernel in kernels.items()
-        if kernel.overrides("append") and isinstance(keys := node.args[1], Pages)
+        if isinstance(kernel, AttentionKernel)
+        and kernel.appends
+        and isinstance(keys := node.args[1], Pages)
     }
     for node in graph.nodes if writers else ():
         if call(node).name == "cache_append":

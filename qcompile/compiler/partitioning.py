@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from torch.fx import Graph, Node
 
-from ..kernels.interface import Kernel
+from ..kernels.interface import BaseKernel
 from ..passes.graph import nodes
 from ..passes.graph.editing import emit, erase_unused, is_pure
 from ..passes.graph.effects import Effects, written
@@ -32,7 +32,7 @@ Emit = Callable[[Call, Node, list[Any]], Node]
 """Adds the call of a program before a node, given its outputs' example values."""
 
 
-def _is_anchor(node: Node, kernels: Mapping[Node, Kernel]) -> bool:
+def _is_anchor(node: Node, kernels: Mapping[Node, BaseKernel]) -> bool:
     """Whether it repays a program. Other steps only save Python between two such nodes."""
     return node in kernels or node.target in (nodes.norm, nodes.norm_with_residual, nodes.rotary)
 
@@ -56,7 +56,7 @@ class _Run:
 
 def partition(
     graph: Graph,
-    kernels: Mapping[Node, Kernel],
+    kernels: Mapping[Node, BaseKernel],
     providers: Mapping[Node, Provider],
     emit_call: Emit,
 ) -> None:
@@ -107,7 +107,7 @@ def _prologue(
     graph: Graph,
     writer: GraphWriter,
     found: Mapping[Node, Translation],
-    kernels: Mapping[Node, Kernel],
+    kernels: Mapping[Node, BaseKernel],
 ) -> set[Node]:
     """All that feeds a call which depends on no anchor. Left as written, it never cuts a run."""
     anchored, staying = set[Node](), set[Node]()

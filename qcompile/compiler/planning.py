@@ -8,7 +8,7 @@ from torch.fx import Graph, Node
 
 from ..config import Config
 from ..formats import packing
-from ..kernels.interface import Kernel
+from ..kernels.interface import BaseKernel, Kernel
 from ..kernels.quantized import PackedKernel
 from ..kernels.registry import all_kernels, describe
 from ..kernels.selection import ALL, SKIPPED, Route, check_kernel_names, select
@@ -51,7 +51,7 @@ class Routed(NamedTuple):
     """A copy of the graph in which each site calls its kernel."""
 
     graph: Graph
-    kernels: dict[Node, Kernel]
+    kernels: dict[Node, BaseKernel]
     folds: list[int]
     """The places whose constants follow the graph's own inputs."""
 
@@ -97,11 +97,11 @@ class Planner:
         if compare is not None:
             sites = add_comparisons(sites, compare)
         folds = {
-            i: None for i, kernel in chosen.items() if kernel.kind == "linear" and kernel.folds
+            i: None for i, kernel in chosen.items() if isinstance(kernel, Kernel) and kernel.folds
         }
         for i, kernel in chosen.items():
             kernel.load()
-            if i in folds or isinstance(kernel, PackedKernel):
+            if isinstance(kernel, Kernel) and (i in folds or isinstance(kernel, PackedKernel)):
                 constant = self._add_constant(graph, i, kernel) if i in folds else None
                 self._use_kernel(sites[i], kernel, constant)
         return Routed(graph, {sites[i]: kernel for i, kernel in chosen.items()}, list(folds))

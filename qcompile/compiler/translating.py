@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from torch import Tensor
 from torch.fx import Node
 
-from ..kernels.interface import Kernel
+from ..kernels.interface import BaseKernel
 from ..kernels.quantized import QuantizedKernel
 from ..passes.graph import nodes
 from ..passes.graph.spellings import call
@@ -29,7 +29,7 @@ class Translation(NamedTuple):
 
 
 def translate(
-    writer: GraphWriter, node: Node, kernels: Mapping[Node, Kernel]
+    writer: GraphWriter, node: Node, kernels: Mapping[Node, BaseKernel]
 ) -> Translation | None:
     """`kernels` has the sites that programs may take. None leaves the node as written."""
     writer.steps = []
@@ -45,7 +45,7 @@ def translate(
     return Translation(writer.steps, reads, results) if writer.steps else None
 
 
-def _write(writer: GraphWriter, node: Node, kernel: Kernel | None) -> None:
+def _write(writer: GraphWriter, node: Node, kernel: BaseKernel | None) -> None:
     name, args = call(node)
     if kernel is not None:
         _write_site(writer, node, kernel, *writer.operands(node.args))
@@ -77,7 +77,7 @@ def _write(writer: GraphWriter, node: Node, kernel: Kernel | None) -> None:
         RULES[name](writer, node, *args)
 
 
-def _write_site(writer: GraphWriter, node: Node, kernel: Kernel, *operands: Any) -> None:
+def _write_site(writer: GraphWriter, node: Node, kernel: BaseKernel, *operands: Any) -> None:
     if node.target is nodes.attention:
         query, keys, scores, _ = operands
         writer.attention(kernel.format == "int8", query, keys, scores, writer.result(node))

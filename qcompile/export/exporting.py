@@ -18,7 +18,7 @@ from ..compiler.planning import Place, Planner
 from ..formats.format import Layout
 from ..frontend.forward import suspended
 from ..frontend.in_place import config_of
-from ..kernels.interface import Kernel
+from ..kernels.interface import BaseKernel
 from ..kernels.quantized import PackedKernel, QuantizedKernel
 from ..kernels.selection import Route
 from ..outputs import Outputs
@@ -140,7 +140,10 @@ def _packing_route(place: Place, route: Route) -> Route:
 
 
 def _packed(
-    planner: Planner, kernels: Mapping[Node, Kernel], weights: Sequence[Tensor], model: nn.Module
+    planner: Planner,
+    kernels: Mapping[Node, BaseKernel],
+    weights: Sequence[Tensor],
+    model: nn.Module,
 ) -> dict[Node, Tensor]:
     """The bytes for each constant. A layer that no program takes calls `quantized_linear`."""
     calibrated, shared, found = calibrations(weights, model), dict[object, Tensor](), {}

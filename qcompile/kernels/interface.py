@@ -1,4 +1,4 @@
-"""What a kernel is."""
+"""What a kernel is: a `Kernel` for linear layers, or an `AttentionKernel`."""
 
 import hashlib
 import json
@@ -37,23 +37,20 @@ class Device:
     """The version of each provider's library that is installed, and of torch."""
 
 
-class Kernel:
-    """A stateless way to run one kind of site on one type of device."""
+class BaseKernel:
+    """A stateless way to run one kind of site on one type of device: all that selection asks."""
 
     name: str
     """Starts with the provider, as in `cpu_w8a8_avx2`."""
-    kind: str = "linear"
+    kind: str
+    """That of its sites."""
     device_type: str = "cpu"
     format: str = "custom"
     """How the report describes the numerics."""
     policy: Mapping[str, object] = {}
     """Each option that the kernel reads, and the value of it that the kernel implements."""
     layout_version: int = 1
-    """To be raised whenever `prepare`'s bytes or the results change."""
-    folds: bool = True
-    """False for a kernel that reads the model's own weight and has no constant."""
-    keeps_addresses: bool = False
-    """Whether a new constant is copied into the old one, which a CUDA graph may have captured."""
+    """To be raised whenever a constant's bytes or the results change."""
 
     @property
     def provider(self) -> Provider | None:
@@ -68,21 +65,33 @@ class Kernel:
         """Refuses a site of this kernel's kind for its dtype or shape."""
         return None
 
-    def refuse_format(self, site: Any) -> Refusal | None:
-        """Refuses a site for what its weight's bits mean."""
-        if isinstance(site, LinearSite) and site.stored:
-            return Refusal("needs a float weight")
-        return None
-
-    def bind(self, site: Any) -> "Kernel":
+    def bind(self, site: Any) -> "BaseKernel":
         """The kernel as it runs a site that it accepted."""
         return self
 
     def load(self) -> None:
         """Imports the kernel's library once it is chosen, and raises if that lacks an operator."""
 
+    @property
+    def config_hash(self) -> str:
+        return digest([self.name, self.layout_version, dict(self.policy)])
+
+
+class Kernel(BaseKernel):
+    """Runs linear layers. `prepare` makes a constant once per weight, and the call uses it."""
+
+    kind = "linear"
+    folds: bool = True
+    """False for a kernel that reads the model's own weight and has no constant."""
+    keeps_addresses: bool = False
+    """Whether a new constant is copied into the old one, which a CUDA graph may have captured."""
+
+    def refuse_format(self, site: LinearSite) -> Refusal | None:
+        """Refuses a site for what its weight's bits mean."""
+        return Refusal("needs a float weight") if site.stored else None
+
     def prepare(self, weight: Tensor) -> Any:
-        """Turns a float weight of [out_features, in_features] into this kernel's constant.
+        """Makes this kernel's constant from a float weight of [out_features, in_features].
 
         Only a tensor or a tuple of tensors is also kept in `cache_dir`.
         """
@@ -93,28 +102,32 @@ class Kernel:
         raise NotImplementedError
 
     def multiply_experts(self, x: Tensor, constant: Any, ends: Tensor) -> Tensor:
-        """If overridden, the kernel takes stacked experts. Expert i has the rows up to ends[i]."""
+        """Optional: an MoE's product with stacked experts. Expert i has the rows up to ends[i]."""
         raise NotImplementedError
+
+    @property
+    def takes_experts(self) -> bool:
+        return type(self).multiply_experts is not Kernel.multiply_experts
+
+
+class AttentionKernel(BaseKernel):
+    """Runs attention, over tensors or over the pages of a cache."""
+
+    kind = "attention"
 
     def attend(
         self, query: Heads, keys: tuple[Heads, Heads] | Pages, scores: Scores, dtype: torch.dtype
     ) -> Tensor | None:
-        """What an attention kernel has instead of the call: see `passes.nodes.attention`.
-
-        None leaves this one call to torch.
-        """
+        """See `passes.graph.nodes.attention`. None leaves this one call to torch."""
         raise NotImplementedError
 
     def append(self, *arguments: Any) -> None:
-        """If overridden, stands in for the `cache_append` that feeds the kernel's attention."""
+        """Optional: stands in for the `cache_append` that feeds the kernel's attention."""
         raise NotImplementedError
 
-    def overrides(self, method: str) -> bool:
-        return getattr(type(self), method) is not getattr(Kernel, method)
-
     @property
-    def config_hash(self) -> str:
-        return digest([self.name, self.layout_version, dict(self.policy)])
+    def appends(self) -> bool:
+        return type(self).append is not AttentionKernel.append
 
 
 def digest(value: object) -> str:

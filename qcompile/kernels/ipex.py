@@ -16,7 +16,7 @@ from ..formats.nibbles import join_nibbles
 from ..formats.uint4 import Uint4
 from ..formats.uint8 import Uint8
 from ..passes.graph.sites import AttentionSite, Heads, LinearSite, Pages, Scores
-from .interface import Device, Kernel, Refusal, refuse_dtype, refuse_float_cache
+from .interface import AttentionKernel, Device, Refusal, refuse_dtype, refuse_float_cache
 from .libraries import load_operator, refuse_extension
 from .quantized import LibraryKernel, WeightOnlyKernel
 
@@ -118,11 +118,10 @@ class IpexInt8(IpexLinear):
         return y
 
 
-class IpexPagedAttention(Kernel):
+class IpexPagedAttention(AttentionKernel):
     """Reads e5m2 pages in place. IPEX ignores scales, so this kernel writes its tokens unscaled."""
 
     name = "ipex_paged_attention"
-    kind = "attention"
     format = "bfloat16"
 
     def is_supported(self, device: Device) -> Refusal | None:

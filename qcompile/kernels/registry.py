@@ -12,12 +12,12 @@ from ..passes.graph.sites import AttentionSite, Site
 from ..program.provider import REFERENCE, Provider
 from . import aten, cpu, ipex, libraries, onednn, triton, xla
 from .cpu.native import describe_cpu
-from .interface import Device, Kernel
+from .interface import AttentionKernel, BaseKernel, Device, Kernel
 from .quantized import PackedKernel
 from .selection import select
 
 
-def built_in_kernels() -> list[Kernel]:
+def built_in_kernels() -> list[BaseKernel]:
     return [
         *cpu.KERNELS,
         *aten.kernels(),
@@ -37,7 +37,7 @@ class _Adopted(Kernel):
 
     def __init__(self, kernel: Any) -> None:
         self._call = kernel
-        names = (*Kernel.__annotations__, *_REQUIRED)
+        names = (*BaseKernel.__annotations__, *Kernel.__annotations__, *_REQUIRED)
         vars(self).update({name: getattr(kernel, name) for name in names if hasattr(kernel, name)})
 
     def __call__(self, *args: Any) -> Any:
@@ -59,7 +59,7 @@ def register_kernel(kernel: Any) -> None:
     _KERNELS[:] = [added, *(other for other in _KERNELS if other.name != added.name)]
 
 
-def all_kernels() -> list[Kernel]:
+def all_kernels() -> list[BaseKernel]:
     return list(_KERNELS)
 
 
@@ -82,10 +82,10 @@ def provider_for(device: torch.device) -> Provider:
 
 
 @functools.lru_cache(1024)
-def kernel_for(site: Site, device: torch.device, **options: str) -> Kernel | None:
+def kernel_for(site: Site, device: torch.device, **options: str) -> BaseKernel | None:
     """The best kernel that needs no constant of its own. The `kernels` options have no say."""
     config = Config(**options, kernels=(), disabled_kernels=()).for_device(device.type)
-    kernels = [k for k in all_kernels() if k.kind == "attention" or isinstance(k, PackedKernel)]
+    kernels = [k for k in all_kernels() if isinstance(k, AttentionKernel | PackedKernel)]
     if (kernel := select(site, config, describe(device, config.isa), kernels).kernel) is not None:
         kernel.load()
     return kernel

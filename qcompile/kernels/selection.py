@@ -8,7 +8,7 @@ from ..config import Config
 from ..formats.table import choose_format, parse_format
 from ..parsing import nearest
 from ..passes.graph.sites import LinearSite, Site
-from .interface import Device, Kernel, MissingLibrary, Refusal
+from .interface import BaseKernel, Device, Kernel, MissingLibrary, Refusal
 
 ALL = "all"
 """The key in `Route.rejected` of a reason that holds for every kernel."""
@@ -18,7 +18,7 @@ SKIPPED = Refusal("matches skip")
 
 @dataclass(frozen=True)
 class Route:
-    kernel: Kernel | None
+    kernel: BaseKernel | None
     rejected: dict[str, str]
     """The reason of each kernel that was passed over."""
 
@@ -27,7 +27,7 @@ class NoKernelError(ValueError):
     """The user's choice of kernels leaves none for a site that would otherwise have one."""
 
 
-def check_kernel_names(config: Config, kernels: Sequence[Kernel]) -> None:
+def check_kernel_names(config: Config, kernels: Sequence[BaseKernel]) -> None:
     names = [kernel.name for kernel in kernels]
     for option in ("kernels", "disabled_kernels"):
         for glob in getattr(config, option):
@@ -35,14 +35,14 @@ def check_kernel_names(config: Config, kernels: Sequence[Kernel]) -> None:
                 raise ValueError(f'{option}="{glob}" matches no kernel{nearest(glob, names)}')
 
 
-def select(site: Site, config: Config, device: Device, kernels: Sequence[Kernel]) -> Route:
+def select(site: Site, config: Config, device: Device, kernels: Sequence[BaseKernel]) -> Route:
     """`config` is that of the device."""
     if isinstance(site, LinearSite):
         site, config = _with_format(site, config)
     candidates = [k for k in kernels if k.kind == site.kind and k.device_type == device.type]
     role = "experts" if isinstance(site, LinearSite) and site.experts else site.kind
     if role == "experts":
-        candidates = [kernel for kernel in candidates if kernel.overrides("multiply_experts")]
+        candidates = [k for k in candidates if isinstance(k, Kernel) and k.takes_experts]
     if not candidates:
         return Route(None, {ALL: f"there is no {role} kernel for {device.type} devices"})
     # Kernels that `kernels` leaves out come first, so that the report has their reason.
@@ -54,7 +54,7 @@ def select(site: Site, config: Config, device: Device, kernels: Sequence[Kernel]
     other_policies: dict[str, str] = {}
     possible, supported = False, set()
     for kernel in candidates:
-        if (mismatch := _refuse_policy(kernel, config) or kernel.refuse_format(site)) is not None:
+        if (mismatch := _refuse_policy(kernel, site, config)) is not None:
             other_policies[kernel.name] = mismatch
             continue
         if (refusal := kernel.is_supported(device)) is None:
@@ -106,14 +106,17 @@ def _rank(name: str, globs: Iterable[str]) -> int | None:
     )
 
 
-def _refuse_policy(kernel: Kernel, config: Config) -> Refusal | None:
+def _refuse_policy(kernel: BaseKernel, site: Site, config: Config) -> Refusal | None:
+    """Refuses a kernel that is meant for other options or for another format."""
     for option, value in kernel.policy.items():
         if (asked := getattr(config, option)) != value:
             return Refusal(f"implements {option}={value}, not {asked}")
+    if isinstance(kernel, Kernel) and isinstance(site, LinearSite):
+        return kernel.refuse_format(site)
     return None
 
 
-def _refuse_choice(kernel: Kernel, config: Config) -> Refusal | None:
+def _refuse_choice(kernel: BaseKernel, config: Config) -> Refusal | None:
     if _rank(kernel.name, config.disabled_kernels) is not None:
         return Refusal("disabled by disabled_kernels")
     if config.kernels and _rank(kernel.name, config.kernels) is None:

@@ -12,7 +12,7 @@ from ..formats import pages, rotation
 from ..formats.format import Quantized
 from ..formats.int8 import Int8
 from ..passes.graph.sites import AttentionSite, Heads, Pages, Scores
-from .interface import Device, Kernel, Refusal, refuse_dtype, refuse_float_cache
+from .interface import AttentionKernel, Device, Refusal, refuse_dtype, refuse_float_cache
 from .libraries import load_operator, refuse_extension, refuse_library
 from .quantized import SCHEMES, LibraryKernel
 
@@ -69,11 +69,10 @@ class XlaInt8(LibraryKernel):
         return torch.where(rows.isfinite().all(1, keepdim=True), y, torch.nan) if rounds else y
 
 
-class XlaPagedAttention(Kernel):
+class XlaPagedAttention(AttentionKernel):
     """`ragged_paged_attention` has one scale for a whole cache, so it gets the pages widened."""
 
     name = "xla_paged_attention_tpu"
-    kind = "attention"
     device_type = "xla"
     format = "float"
 

@@ -9,6 +9,7 @@ from typing import Any
 from torch import Tensor, UntypedStorage, nn
 
 from ..compiler.planning import Plan, Planner, Roles
+from ..kernels.interface import Kernel
 from ..passes.graph.values import example
 from ..torch_internals.tensors import (
     forget_real_tensors,
@@ -76,7 +77,7 @@ class _Binding:
         entries = []
         for index in plan.folds:
             place, kernel = planner.places[index], plan.routes[index].kernel
-            assert kernel is not None
+            assert isinstance(kernel, Kernel)
             assert place.weight is not None
             assert place.view is not None
             cache_dir = planner.config.for_device(place.device.type).cache_dir

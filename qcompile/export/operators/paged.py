@@ -8,7 +8,7 @@ from torch import Tensor
 from ...formats import pages as reference
 from ...kernels.cpu import memory
 from ...kernels.cpu.native import NativeKernel
-from ...kernels.interface import FLOATS, Kernel
+from ...kernels.interface import FLOATS, AttentionKernel
 from ...kernels.registry import kernel_for, provider_for
 from ...passes.graph import nodes
 from ...passes.graph.sites import AttentionSite, Heads, Pages, Scores
@@ -46,9 +46,10 @@ def _check_cache(
     return heads, size
 
 
-def _kernel(pages: Tensor, dtype: torch.dtype) -> Kernel | None:
+def _kernel(pages: Tensor, dtype: torch.dtype) -> AttentionKernel | None:
     site = AttentionSite(pages.shape[-1], pages.shape[-1], dtype, pages.dtype)
-    return kernel_for(site, pages.device, attention_dtype="float")
+    kernel = kernel_for(site, pages.device, attention_dtype="float")
+    return kernel if isinstance(kernel, AttentionKernel) else None
 
 
 def _check_append(*arguments: Any) -> None:

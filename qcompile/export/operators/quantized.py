@@ -39,7 +39,8 @@ def check_linear(
 def linear_kernel(layout: Layout, activation_scheme: str, device: torch.device) -> Kernel | None:
     format, out_features, in_features = layout
     site = LinearSite(in_features, out_features, format=str(format), stored=True)
-    return kernel_for(site, device, activation_scheme=activation_scheme)
+    kernel = kernel_for(site, device, activation_scheme=activation_scheme)
+    return kernel if isinstance(kernel, Kernel) else None
 
 
 def _fake_linear(x: Tensor, *arguments: Any) -> Tensor:

@@ -7,13 +7,11 @@ from torch import Tensor
 
 from ...passes.graph.sites import AttentionSite, Heads, Pages, Scores
 from ...program import eager
-from ..interface import Refusal, refuse_dtype
+from ..interface import AttentionKernel, Refusal, refuse_dtype
 from .native import NativeKernel
 
 
-class NativeAttention(NativeKernel):
-    kind = "attention"
-
+class NativeAttention(AttentionKernel, NativeKernel):
     def __init__(self, isa: str, attention_dtype: str) -> None:
         self.isa = isa
         self.name = f"cpu_attention_{attention_dtype}_{isa}"

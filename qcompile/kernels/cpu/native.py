@@ -5,7 +5,7 @@ import importlib
 from typing import Any
 
 from ...config import INSTRUCTION_SETS
-from ..interface import Device, Kernel, Refusal
+from ..interface import BaseKernel, Device, Refusal
 from .provider import NativeProvider
 
 
@@ -32,7 +32,7 @@ def provider_for(isa: str) -> NativeProvider:
     return NativeProvider(targets()[isa])
 
 
-class NativeKernel(Kernel):
+class NativeKernel(BaseKernel):
     """A kernel that is a step of a native program, and can share one with its neighbours."""
 
     isa: str

@@ -15,14 +15,20 @@ from ...formats.int8 import Int8
 from ...formats.uint4 import Uint4
 from ...formats.uint8 import Uint8
 from ...passes.graph.sites import AttentionSite, Heads, LinearSite, Pages, Scores
-from ..interface import Device, Kernel, Refusal, refuse_dtype, refuse_float_cache
+from ..interface import (
+    AttentionKernel,
+    BaseKernel,
+    Device,
+    Refusal,
+    refuse_dtype,
+    refuse_float_cache,
+)
 from ..libraries import refuse_library
 from ..quantized import QuantizedKernel, WeightOnlyKernel
 
 
-class TritonKernel(Kernel):
+class TritonKernel(BaseKernel):
     device_type = "cuda"
-    keeps_addresses = True
     capabilities = range(80, 1000)
 
     def is_supported(self, device: Device) -> Refusal | None:
@@ -40,6 +46,8 @@ class TritonKernel(Kernel):
 
 class TritonLinear(TritonKernel, QuantizedKernel):
     """Rounds its input to the type of its codes, but gives no token a second row."""
+
+    keeps_addresses = True
 
     def __init__(self, code_type: CodeType, oldest: int) -> None:
         super().__init__("triton_{}", code_type, "dynamic")
@@ -91,9 +99,8 @@ class TritonWeightOnly(TritonLinear, WeightOnlyKernel):
         return super().can_implement(site)
 
 
-class TritonPagedAttention(TritonKernel):
+class TritonPagedAttention(TritonKernel, AttentionKernel):
     name = "triton_paged_attention"
-    kind = "attention"
     format = "float"
     capabilities = range(70, 1000)
 
