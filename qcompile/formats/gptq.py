@@ -16,15 +16,15 @@ from .rounding import conditioning_for
 
 # The share of the mean variance that is added to each channel's, to trust no sample too far.
 _DAMPING = 0.03
-_COLUMNS_AT_ONCE = 64
+_BLOCK_SIZE = 64
 
 
 class Moments:
-    """Second moments of a layer's input in the quantized model, with itself and with float's."""
+    """A layer's input in the quantized model, times itself (the Hessian) and times float's."""
 
     def __init__(self) -> None:
-        self.own: Tensor | float = 0.0
-        self.mixed: Tensor | float = 0.0
+        self.hessian: Tensor | float = 0.0
+        self.cross: Tensor | float = 0.0
 
     def add(self, disturbed: Tensor, exact: Tensor) -> None:
         disturbed, exact = (x.reshape(-1, x.shape[-1]).float() for x in (disturbed, exact))
@@ -32,8 +32,8 @@ class Moments:
         norms = exact.norm(dim=1, keepdim=True)
         shares = (3 * norms.median() / norms).nan_to_num(1).clamp(1e-3, 1)
         disturbed, exact = disturbed * shares, exact * shares
-        self.own = disturbed.T @ disturbed + self.own
-        self.mixed = exact.T @ disturbed + self.mixed
+        self.hessian = disturbed.T @ disturbed + self.hessian
+        self.cross = exact.T @ disturbed + self.cross
 
 
 def _in_code_basis(moments: Tensor | float, conditioning: Conditioning | None) -> Tensor:
@@ -66,30 +66,30 @@ def quantize(weight: Tensor, moments: Moments, format: Format) -> Quantized:
     assert isinstance(affine, Affine)
     if (conditioning := conditioning_for(weight, format)) is not None:
         weight = conditioning.remainder(weight)
-    own, mixed = (_in_code_basis(x, conditioning) for x in (moments.own, moments.mixed))
-    damping = _DAMPING * own.diagonal().mean().clamp_min(1e-30)
-    for matrix in (own, mixed):
+    hessian, cross = (_in_code_basis(x, conditioning) for x in (moments.hessian, moments.cross))
+    damping = _DAMPING * hessian.diagonal().mean().clamp_min(1e-30)
+    for matrix in (hessian, cross):
         matrix.diagonal().add_(damping)
-    # The channels that matter most go first, while many others can still make up for them.
-    order = own.diagonal().argsort(descending=True)
-    inverse = torch.cholesky_inverse(torch.linalg.cholesky(own))
-    values = format.to_code_basis(weight) @ (mixed @ inverse).float()
-    spread = torch.linalg.cholesky(inverse[order][:, order], upper=True)
-    spread = (spread / spread.diagonal()[:, None]).float()
+    # Activation order: the channels that matter most go first, while others can make up for them.
+    order = hessian.diagonal().argsort(descending=True)
+    inverse = torch.cholesky_inverse(torch.linalg.cholesky(hessian))
+    values = format.to_code_basis(weight) @ (cross @ inverse).float()
+    cholesky = torch.linalg.cholesky(inverse[order][:, order], upper=True)
+    cholesky = (cholesky / cholesky.diagonal()[:, None]).float()
 
     width = format.group_width(weight.shape[1])
     scales, zeros = _best_grid(in_groups(values, width), affine, format.scale_dtype)
     columns, groups = values.T[order], (order // width).tolist()
     grids = list(zip(scales.T.contiguous(), zeros.T.contiguous(), strict=True))
     codes = torch.empty_like(columns)
-    for first in range(0, len(columns), _COLUMNS_AT_ONCE):
-        end = min(first + _COLUMNS_AT_ONCE, len(columns))
+    for first in range(0, len(columns), _BLOCK_SIZE):
+        end = min(first + _BLOCK_SIZE, len(columns))
         for i in range(first, end):
             scale, zero = grids[groups[i]]
             codes[i] = affine.nearest_codes(columns[i], scale, zero)
             columns[i] -= (codes[i] - zero) * scale
-            columns[i + 1 : end].addr_(spread[i, i + 1 : end], columns[i], alpha=-1)
-        columns[end:].addmm_(spread[first:end, end:].T, columns[first:end], alpha=-1)
+            columns[i + 1 : end].addr_(cholesky[i, i + 1 : end], columns[i], alpha=-1)
+        columns[end:].addmm_(cholesky[first:end, end:].T, columns[first:end], alpha=-1)
     return Quantized(
         format,
         weight.shape[1],

@@ -139,7 +139,7 @@ def _calibrate_blocks(
                     moments.add(
                         x, exact_x if exact_x is not None and exact_x.shape == x.shape else x
                     )
-            for layer in layers if isinstance(moments.own, Tensor) else ():
+            for layer in layers if isinstance(moments.hessian, Tensor) else ():
                 name = f"{names[layer]}.weight".lstrip(".")
                 found[layer], rounded[name] = _round(*targets[layer], moments)
         disturbed = [_run(block, call, disturbed, i, rounded) for i, call in enumerate(own)]
@@ -194,7 +194,7 @@ def _input_of(layer: nn.Module, *run: Any) -> Any:
 
 def _round(layer: LinearLayer, layout: Layout, moments: gptq.Moments) -> tuple[Calibration, Tensor]:
     """Also returns the parameter as it will be served."""
-    if not torch.as_tensor(moments.own).isfinite().all():
+    if not torch.as_tensor(moments.hessian).isfinite().all():
         raise ValueError(f"the batches give {layer.module} an input that is not finite")
     quantized = gptq.quantize(layer.matrix, moments, layout.format)
     served = layer.oriented(rounding.dequantize(quantized)).to(layer.weight.dtype)
