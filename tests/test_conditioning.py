@@ -91,6 +91,30 @@ def test_an_ordinary_weight_gets_no_conditioning(shape):
         assert rounding.conditioning_for(matrix, format_for("int8")) is None
 
 
+@pytest.mark.parametrize("size", [4, 6])
+def test_a_few_large_channels_with_small_columns_cost_nothing(size):
+    sizes = torch.ones(384).index_fill(0, torch.arange(5, 384, 96), size)
+    matrix, x = torch.randn(384, 384) / sizes, torch.randn(40, 384) * sizes**1.25
+    weight = rounding.quantize(matrix, format_for("int8"))
+    assert weight.conditioning is not None
+    assert error(product.linear(x, weight, None, "dynamic"), x @ matrix.T) < 0.011
+
+
+def test_a_large_column_is_not_taken_for_a_small_channel():
+    sizes = torch.ones(384).index_fill(0, torch.tensor(7), 0.2).index_fill(0, torch.tensor(9), 4)
+    weight = rounding.quantize(torch.randn(384, 384) * sizes, format_for("int8"))
+    balance = weight.conditioning.balance
+    assert balance[7] < 0.25
+    assert balance[9] < 1.1 * balance.median()
+
+
+@pytest.mark.parametrize("inputs", [64, 384, 1536])
+def test_a_rows_rounding_errors_cancel_on_the_inputs_mean(inputs):
+    matrix = torch.randn(500, inputs)
+    errors = rounding.dequantize(rounding.quantize(matrix, format_for("int8"))) - matrix
+    assert errors.sum(1).square().sum() < 0.4 * errors.square().sum()
+
+
 def test_a_broken_row_leaves_the_others_right():
     matrix, x = one_column(5e4)
     matrix[0, 3], matrix[1, 4] = torch.nan, torch.inf
@@ -151,7 +175,8 @@ def test_each_of_a_stack_of_experts_has_its_own():
     kernel, _ = kernel_and_constant(
         "cpu", rounding.quantize(stack[0], format_for("int8")), "dynamic"
     )
-    result = kernel.multiply_experts(x, kernel.round_to_nearest(stack), torch.tensor([40, 80, 120]))
+    ends = torch.tensor([40, 80, 120], dtype=torch.int32)
+    result = kernel.multiply_experts(x, kernel.round_to_nearest(stack), ends)
     for rows, (matrix, own) in zip(result.split(40), pairs, strict=True):
         assert error(rows, own @ matrix.T) < ORDINARY_ERROR["int8"]
 

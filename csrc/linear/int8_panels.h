@@ -39,8 +39,46 @@ struct Dequantizer {
   }
 };
 
+// Rounds a rotated row of a weight so that its errors cancel on an input whose channels are all
+// equal. qcompile/formats/int8.py says why.
+class SumKeeper {
+ public:
+  SumKeeper(Index depth, Workspace& workspace)
+      : depth_(depth), flat_(workspace.take<float>(depth)) {
+    std::fill_n(flat_, depth, 1.f);
+    const float peak = rotate(flat_, flat_, depth).peak;
+    for (Index i = 0; i < depth; ++i) count_ += std::abs(flat_[i] /= peak);
+  }
+
+  // Gives the function that nudges a vector of the row, in steps, before it is rounded.
+  QCOMPILE_INLINE auto operator()(const float* row, float inverse) const {
+    Words drift = {};
+    for (Index i = 0; i < depth_; i += kLanes) {
+      const Floats error = remainder_of(read<Floats>(row + i) * inverse);
+      drift += Words(round_to_ints(error * read<Floats>(flat_ + i)));
+    }
+    const float nudge = std::int32_t(sum_lanes(drift)) / ((count_ + kDamping) * kRemainderSteps);
+    return [nudge, flat = flat_](Floats x, Index i) { return x + read<Floats>(flat + i) * nudge; };
+  }
+
+ private:
+  static constexpr float kDamping = 32;
+
+  const Index depth_;
+  float* const flat_;  // That input, rotated, has only -1, 0 and 1 times its peak.
+  float count_ = 0;
+};
+
+struct Nearest {
+  auto operator()(const float*, float) const {
+    return [](Floats x, Index) { return x; };
+  }
+};
+
 // Packs 16 rows of `depth` floats, and leaves them rotated.
-inline std::array<Spread, kPanelWidth> pack_int8_panel(float* rows, Index depth, char* panel) {
+template <class Rounding = Nearest>
+std::array<Spread, kPanelWidth> pack_int8_panel(float* rows, Index depth, char* panel,
+                                                const Rounding& rounding = {}) {
   char* const scales = panel + depth * kPanelWidth;
   std::array<Spread, kPanelWidth> spreads;
   for (int column = 0; column < kPanelWidth; ++column)
@@ -49,9 +87,10 @@ inline std::array<Spread, kPanelWidth> pack_int8_panel(float* rows, Index depth,
     const float step = step_for(spreads[column].peak, Int8::kLargest);
     const float inverse = 1.f / step;
     const float* row = rows + column * depth;
+    const auto nudged = rounding(row, inverse);
     for (Index i = 0; i < depth; i += kLanes) {
       char codes[kLanes];
-      Int8::store(codes, read<Floats>(row + i) * inverse);
+      Int8::store(codes, nudged(read<Floats>(row + i) * inverse, i));
       set_column(panel + i * kPanelWidth, column, codes, kLanes / 4);
     }
     write(scales + 4 * column, step / rotation_block(depth));
@@ -90,11 +129,12 @@ void pack(const Matrix& weight, std::uintptr_t panels, int threads) {
   run_team(threads, [&](const Team& team) {
     Workspace workspace;
     float* rows = workspace.take<float>(kPanelWidth * depth);
+    const SumKeeper rounding(depth, workspace);
     const Range mine = team.share(ceil_div(weight.rows, kPanelWidth));
     for (Index panel = mine.begin; panel < mine.end; ++panel) {
       read_panel_rows(weight, panel * kPanelWidth, depth, rows);
-      pack_int8_panel(rows, depth,
-                      reinterpret_cast<char*>(panels) + panel * int8_panel_size(depth));
+      pack_int8_panel(rows, depth, reinterpret_cast<char*>(panels) + panel * int8_panel_size(depth),
+                      rounding);
     }
   });
 }

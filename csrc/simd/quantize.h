@@ -104,13 +104,14 @@ QCOMPILE_INLINE void round_left(const float* from, Index size, float step, char*
 // What rounding leaves is at most half a step, so it fills a second row in steps this much finer.
 constexpr float kRemainderSteps = 254;
 
+QCOMPILE_INLINE Floats remainder_of(Floats exact) {
+  return (exact - to_floats(round_to_ints(exact))) * kRemainderSteps;
+}
+
 QCOMPILE_INLINE void round_remainder(const float* from, Index size, float step, char* codes) {
   const float inverse = 1.f / step;
-  for (Index i = 0; i < size; i += kLanes) {
-    const Floats exact = read<Floats>(from + i) * inverse;
-    store_left(codes + i,
-               round_to_ints((exact - to_floats(round_to_ints(exact))) * kRemainderSteps));
-  }
+  for (Index i = 0; i < size; i += kLanes)
+    store_left(codes + i, round_to_ints(remainder_of(read<Floats>(from + i) * inverse)));
 }
 
 }  // namespace

@@ -26,6 +26,9 @@ _DOMINANT_SHARE = 0.15
 _EXTREME_SPREAD = 2.0
 """From here on the columns' sizes tell those of the input's channels, as with raw table data."""
 
+_LEAST_BALANCE = 1 / 8
+"""Short of that spread. A row outside the sample may be large where the others are small."""
+
 
 class Conditioning(NamedTuple):
     balance: Tensor
@@ -88,29 +91,35 @@ def choose_conditioning(weight: Tensor, rounds_finely: bool) -> Conditioning | N
     weight = weight.detach()
     sample = weight[:: len(weight) // _SAMPLE_ROWS | 1].to("cpu", torch.float64, copy=True)
     directions, rows = _dominant_directions(_make_unit_rows(sample))
-    sizes = rows.square_().sum(0)
-    # By this factor, at most, a balance lowers the error. It is NaN if all columns are zero.
-    spread = float(sizes.mean() * sizes.reciprocal().mean()) ** 0.5
-    is_uneven = spread > _least_spread(len(weight), weight.shape[1], rounds_finely)
+    energies = rows.square_().sum(0)
+    energies /= energies.mean()
+    # One for equal columns, and the more the further some fall short. NaN if all are zero.
+    unevenness = float(energies.clamp_max(1).pow(-2).mean())
+    is_uneven = unevenness > _least_unevenness(len(weight), weight.shape[1], rounds_finely)
     if not is_uneven and not len(directions):
         return None
     ones = torch.ones(weight.shape[1], dtype=torch.bfloat16, device=weight.device)
     chosen = Conditioning(ones, directions.to(weight.device), _loadings(weight, directions))
     if not is_uneven:
         return chosen
-    # Inputs are seldom in inverse proportion to columns of similar sizes, so those meet halfway.
-    balance = _column_sizes(weight, chosen) if spread > _EXTREME_SPREAD else sizes**0.25
+    if energies.reciprocal().mean().sqrt() > _EXTREME_SPREAD:
+        balance = _column_sizes(weight, chosen)
+    else:
+        # Training shrinks the column of a large input channel, but a large column says little.
+        balance = energies.sqrt().clamp(_LEAST_BALANCE, 1)
     return chosen._replace(balance=(balance / balance.max().clamp_min(1e-300)).to(ones))
 
 
-def _least_spread(out_features: int, in_features: int, rounds_finely: bool) -> float:
-    """From where a balance is worth its time.
+def _least_unevenness(out_features: int, in_features: int, rounds_finely: bool) -> float:
+    """From where a balance is worth its time. A sample of equal columns has about 1.13.
 
     A balanced layer cannot share its rounded input with others, which costs a small layer most.
     One that narrows is seldom among such others.
     """
-    cost = 2**15 if in_features > 2 * out_features else 2**16
-    return 1 + min(max(cost / (out_features * in_features), 0.02 if rounds_finely else 0.25), 0.4)
+    if not rounds_finely:
+        return 4
+    cost = 2**15 if in_features > 2 * out_features else 2**17
+    return min(1.25 + cost / (out_features * in_features), 4)
 
 
 def _make_unit_rows(rows: Tensor, least: float = 1e-300) -> Tensor:

@@ -20,6 +20,9 @@ sends its rounding error, as a second int8 row. That gives it 16 bits."""
 
 REMAINDER_STEPS = 254
 
+_NUDGE_DAMPING = 32
+"""Counted as further channels. Without it a short row's nudge overshoots."""
+
 
 class Tokens(NamedTuple):
     """The rotated input is `(codes + remainders / REMAINDER_STEPS) * steps`."""
@@ -37,6 +40,20 @@ def quantize_tokens(x: Tensor, wide_peak: float) -> Tokens:
     wide = wide_peak * exact.square().mean(-1, keepdim=True).sqrt() <= LARGEST
     remainders = ((exact - codes) * REMAINDER_STEPS).round() * wide
     return Tokens(codes.to(torch.int8), remainders.to(torch.int8), steps)
+
+
+def _round_keeping_sums(exact: Tensor) -> Tensor:
+    """Rounds rotated rows so that each one's errors cancel on an input of equal channels.
+
+    The error on the inputs' mean, as after GELU, is the same for every token, so no later layer
+    averages it out. A slight nudge turns just enough near ties to cancel it. The sum is of
+    integers, so its order changes no bit.
+    """
+    flat = rotate(exact.new_ones(exact.shape[-1])).sign()
+    remainders = ((exact - exact.round()) * REMAINDER_STEPS).round()
+    drift = (remainders * flat).to(torch.int32).sum(-1, keepdim=True, dtype=torch.int32)
+    nudge = drift / ((flat.abs().sum() + _NUDGE_DAMPING) * REMAINDER_STEPS)
+    return (exact + nudge * flat).round()
 
 
 class Int8(CodeType):
@@ -63,7 +80,8 @@ class Int8(CodeType):
     def round_rows(self, weight: Tensor, format: Format) -> Quantized:
         """As the native packer does, which divides only the scales by the rotation's gain."""
         rotated = rotate(weight)
-        codes, steps = self.round_spans(rotated)
+        steps = step_for(rotated)
+        codes = _round_keeping_sums(rotated * steps.reciprocal())
         scales = steps / block_size(rotated.shape[-1])
         return Quantized(format, weight.shape[1], codes.to(self.dtype), scales)
 
