@@ -1,5 +1,6 @@
 """What it takes to run programs."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
@@ -33,9 +34,9 @@ def sizes_of(sizes: Sequence[Size], symbols: Sequence[int]) -> list[int]:
     return [size if type(size) is int else evaluate(size, symbols) for size in sizes]
 
 
-def allocate(value: Value, symbols: Sequence[int], device: torch.device) -> Tensor:
+def allocator(value: Value, symbols: Sequence[int], device: torch.device) -> Callable[[], Tensor]:
     shape, strides = sizes_of(value.shape, symbols), sizes_of(value.strides, symbols)
-    return torch.empty_strided(shape, strides, dtype=value.dtype, device=device)
+    return functools.partial(torch.empty_strided, shape, strides, dtype=value.dtype, device=device)
 
 
 def laid_out(tensor: Tensor, value: Value, symbols: Sequence[int]) -> Tensor:
@@ -43,7 +44,7 @@ def laid_out(tensor: Tensor, value: Value, symbols: Sequence[int]) -> Tensor:
     strides = zip(tensor.shape, tensor.stride(), sizes_of(value.strides, symbols), strict=True)
     if all(size == 1 or found == wanted for size, found, wanted in strides):
         return tensor
-    return allocate(value, symbols, tensor.device).copy_(tensor)
+    return allocator(value, symbols, tensor.device)().copy_(tensor)
 
 
 class Reference:
@@ -68,7 +69,7 @@ class Reference:
                 sizes = {k: evaluate(v, symbols) for k, v in fields if isinstance(v, Polynomial)}
                 return type(record)(**vars(record) | sizes)
             if record.value not in tensors:
-                tensors[record.value] = allocate(program.values[record.value], symbols, device)
+                tensors[record.value] = allocator(program.values[record.value], symbols, device)()
             whole, value = tensors[record.value], program.values[record.value]
             # A packed constant may end early, where its header says that nothing more follows.
             if (record.shape, record.strides, record.offset) == (value.shape, value.strides, 0):

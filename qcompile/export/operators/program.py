@@ -14,7 +14,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from ...kernels.registry import provider_for
 from ...program.checking import Checked
 from ...program.program import Program
-from ...program.provider import REFERENCE, Bound, Provider, allocate, sizes_of
+from ...program.provider import REFERENCE, Bound, Provider, allocator, sizes_of
 from ...program.records import from_plain, to_plain
 from ...program.values import ProgramError, Value, require
 from ...torch_internals.tensors import address
@@ -136,7 +136,7 @@ def _fake(
 ) -> list[Tensor]:
     opened = _open(description)
     opened.check_inputs(inputs, sizes, constants.device)
-    return [allocate(value, sizes, constants.device) for value in opened.outputs]
+    return [allocator(value, sizes, constants.device)() for value in opened.outputs]
 
 
 @operator(

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from ...program.program import Program
-from ...program.provider import REFERENCE, Bound, Loaded, allocate, laid_out
+from ...program.provider import REFERENCE, Bound, Loaded, allocator, laid_out
 from ...program.steps.step import Step
 from ...program.values import Value, View
 from ...torch_internals.tensors import address
@@ -31,41 +31,52 @@ class NativeProvider:
         self._target = target
 
     def load(self, program: Program) -> Loaded:
-        native, steps = schedule(program)
-        return functools.partial(_bind, program, self._target.load(native).run, steps)
+        return _Executable(program, self._target).bind
+
+
+class _Executable:
+    """Its calls take no Python function call for each tensor, of which a cache has two a layer."""
+
+    def __init__(self, program: Program, target: Any) -> None:
+        native, self._steps = schedule(program)
+        self._program, self._execute = program, target.load(native).run
+        inputs = list(enumerate(program.having("input")))
+        self._contiguous = [i for i, value in inputs if _is_contiguous(value)]
+        self._strided = [(i, value) for i, value in inputs if not _is_contiguous(value)]
+        kinds: dict[Value, int] = {}
+        self._outputs = [kinds.setdefault(value, len(kinds)) for value in program.having("output")]
+        self._allocators = functools.lru_cache(16)(functools.partial(_allocators, list(kinds)))
+
+    def bind(self, constants: Sequence[Tensor]) -> Bound:
+        return functools.partial(
+            self._run, constants, array.array("Q", map(address, constants)).tobytes()
+        )
+
+    def _run(
+        self, constants: Sequence[Tensor], resolved: bytes,
+        symbols: Sequence[int], inputs: Sequence[Tensor], weights: Sequence[Tensor],
+    ) -> list[Tensor]:  # fmt: skip
+        tensors, allocators, log = list(inputs), self._allocators(*symbols), timings.get()
+        for i in self._contiguous:
+            tensors[i] = tensors[i].contiguous()
+        for i, value in self._strided:
+            tensors[i] = laid_out(tensors[i], value, symbols)
+        outputs = [allocators[kind]() for kind in self._outputs]
+        is_main_thread = threading.get_ident() == threading.main_thread().ident
+        seconds = self._execute(
+            symbols, [*map(address, (*outputs, *tensors, *weights))], resolved,
+            torch.get_num_threads(), is_main_thread, log is not None,
+        )  # fmt: skip
+        if seconds is None:
+            return REFERENCE.load(self._program)(constants)(symbols, inputs, weights)
+        if log is not None:
+            log += [(step, symbols, time) for step, time in zip(self._steps, seconds, strict=True)]
+        return outputs
 
 
 def _is_contiguous(value: Value) -> bool:
     return View(0, value.dtype, value.shape, value.strides).is_dense_from(0)
 
 
-def _bind(
-    program: Program, execute: Callable[..., Any], steps: list[Step], constants: Sequence[Tensor]
-) -> Bound:
-    resolved = array.array("Q", map(address, constants)).tobytes()
-    results, sources = program.having("output"), program.having("input")
-    unusual = [(i, value) for i, value in enumerate(sources) if not _is_contiguous(value)]
-    usual = [i for i, value in enumerate(sources) if _is_contiguous(value)]
-
-    def run(
-        symbols: Sequence[int], inputs: Sequence[Tensor], weights: Sequence[Tensor]
-    ) -> list[Tensor]:
-        tensors = list(inputs)
-        for i in usual:
-            tensors[i] = tensors[i].contiguous()
-        for i, value in unusual:
-            tensors[i] = laid_out(tensors[i], value, symbols)
-        outputs = [allocate(value, symbols, _CPU) for value in results]
-        log = timings.get()
-        seconds = execute(
-            symbols, [*map(address, (*outputs, *tensors, *weights))], resolved,
-            torch.get_num_threads(), threading.get_ident() == threading.main_thread().ident,
-            log is not None,
-        )  # fmt: skip
-        if seconds is None:
-            return REFERENCE.load(program)(constants)(symbols, inputs, weights)
-        if log is not None:
-            log += [(step, symbols, time) for step, time in zip(steps, seconds, strict=True)]
-        return outputs
-
-    return run
+def _allocators(values: Sequence[Value], *symbols: int) -> list[Callable[[], Tensor]]:
+    return [allocator(value, symbols, _CPU) for value in values]
