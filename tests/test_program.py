@@ -176,7 +176,8 @@ def test_ctrl_c_ends_a_call_before_its_last_step(threads):
     model, x = qcompile.compile(nn.Sequential(*[layer] * 100).eval()), torch.randn(8192, 4096)
     torch.set_num_threads(threads)
     expected, log = model(x[:2]), []
-    token = timings.set(log)
+    # A process in the background starts with this signal ignored.
+    token, handler = timings.set(log), signal.signal(signal.SIGINT, signal.default_int_handler)
     try:
         threading.Timer(0.3, os.kill, (os.getpid(), signal.SIGINT)).start()
         with pytest.raises(KeyboardInterrupt):
@@ -185,6 +186,7 @@ def test_ctrl_c_ends_a_call_before_its_last_step(threads):
         assert torch.equal(model(x[:2]), expected)
     finally:
         timings.reset(token)
+        signal.signal(signal.SIGINT, handler)
         torch.set_num_threads(before)
 
 
