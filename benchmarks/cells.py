@@ -173,6 +173,7 @@ class Cell(NamedTuple):
 
 CELLS = [
     Cell("small-mlp", forward, "torch.compile", 1, 1),
+    Cell("small-mlp", forward, "qcompile.compile", 1, 1),
     Cell("small-mlp", forward, "qcompile.compile", 256, 1),
     Cell("mlp", forward, "qcompile.compile", 1, 1),
     Cell("mlp", forward, "export", 16, 1),

@@ -2,6 +2,8 @@
 
 import argparse
 import copy
+import itertools
+import math
 import resource
 import statistics
 import subprocess
@@ -10,7 +12,9 @@ import tempfile
 from pathlib import Path
 
 import engines
+import roofs
 import torch
+import transformers
 from speed import BERT, SMOL
 
 import qcompile
@@ -64,6 +68,43 @@ def context(text):
 
         calls[f"{dtype} cache of {cache.nbytes / 1e6:.1f} MB"] = step
     compare(calls)
+
+
+def _step_and_bytes(config):
+    """One decoding step of a model with random weights, and the int8 weights that it reads."""
+    model = qcompile.compile(transformers.AutoModelForCausalLM.from_config(config).eval())
+    ids, cache = torch.randint(config.vocab_size, (1, 64)), qcompile.KVCache(config)
+    model(ids, cache=cache, logits_to_keep=1)
+    # Each token goes to other experts, as in a real text.
+    tokens = itertools.cycle(ids.T[:, None].clone())
+
+    def step():
+        model(next(tokens), cache=cache)
+        cache.crop(-1)
+
+    shapes = [site.shape for site in qcompile.explain(model).sites if site.kernel and site.shape]
+    chosen = getattr(config, "num_experts_per_tok", 1)
+    return step, sum(math.prod(shape[-2:]) * (chosen if shape[2:] else 1) for shape in shapes)
+
+
+def families(_):
+    """The share of the read bandwidth that one decoding step reaches."""
+    sizes = {"hidden_size": 1024, "num_hidden_layers": 12, "vocab_size": 32000, "head_dim": 64}
+    sizes |= {"num_attention_heads": 16, "num_key_value_heads": 4, "intermediate_size": 3072}
+    experts = {"num_experts": 16, "num_experts_per_tok": 4, "moe_intermediate_size": 768}
+    models = {
+        "Llama": _step_and_bytes(transformers.LlamaConfig(**sizes)),
+        "Gemma 3": _step_and_bytes(transformers.Gemma3TextConfig(**sizes)),
+        "Qwen3-MoE": _step_and_bytes(transformers.Qwen3MoeConfig(**sizes, **experts)),
+    }
+    for step, _ in [*models.values()] * 3:
+        step()
+    times, bandwidth = (
+        alternate({name: step for name, (step, _) in models.items()}),
+        roofs.measure().bandwidth,
+    )
+    for name, (_, size) in models.items():
+        print(f"  {name}: {1e3 * times[name]:.2f} ms, {size / times[name] / bandwidth:.0%}")
 
 
 def formats(text):
@@ -200,7 +241,18 @@ def growth(text):
 
 FEATURES = {
     f.__name__: f
-    for f in (batch, interfaces, context, formats, calibration, update, exported, memory, growth)
+    for f in (
+        batch,
+        interfaces,
+        context,
+        families,
+        formats,
+        calibration,
+        update,
+        exported,
+        memory,
+        growth,
+    )
 }
 
 if __name__ == "__main__":

@@ -6,6 +6,8 @@ import transformers
 from support import FLOAT, compiled, error, programs, rewritten, tiny
 
 import qcompile
+from qcompile.program.steps.attention import Attention
+from qcompile.program.steps.linear import Linear
 
 DECODER = {"num_key_value_heads": 2, "head_dim": 16, "pad_token_id": 0}
 SEQ2SEQ = {
@@ -30,11 +32,11 @@ ARCHITECTURES = [
     ("Gemma3TextModel", DECODER | WINDOW, 14, 2),
     ("MistralModel", DECODER | WINDOW, 14, 2),
     ("MixtralModel", DECODER | {"num_local_experts": 4}, 10, 2),
-    ("Qwen3MoeModel", DECODER | MOE | {"num_experts": 4, "norm_topk_prob": True}, 12, 2),
-    ("GptOssModel", DECODER | WINDOW | MOE | {"num_local_experts": 4}, 12, 2),
+    ("Qwen3MoeModel", DECODER | MOE | {"num_experts": 4, "norm_topk_prob": True}, 10, 2),
+    ("GptOssModel", DECODER | WINDOW | MOE | {"num_local_experts": 4}, 10, 2),
     ("GraniteModel", DECODER | {"residual_multiplier": 0.3, "embedding_multiplier": 2.0}, 14, 2),
     ("CohereModel", DECODER, 14, 2),
-    ("GlmModel", DECODER, 12, 2),
+    ("GlmModel", DECODER, 14, 2),
     ("GPTJModel", {"rotary_dim": 8}, 12, 2),
     ("BloomModel", {}, 8, 2),
     ("FalconModel", {}, 8, 2),
@@ -58,8 +60,11 @@ ARCHITECTURES = [
     ("CLIPTextModel", {}, 12, 2),
 ]
 
-PROGRAMS = {}
-"""How many native programs a forward pass takes, where that is not one."""
+PROGRAMS = {("DebertaV2Model", 16): 3}
+"""How many native programs a forward pass takes, where that is not one.
+
+DeBERTa's relative positions are products of two activations, which no step computes.
+"""
 
 
 def inputs_for(model):
@@ -101,6 +106,8 @@ def test_rewrites_match_eager(name, settings, linears, attentions, attention):
         assert 0 < error(compiled(model)(**inputs)[0], expected) < 0.05
         (outline,) = qcompile.explain(model).outlines
         assert outline.programs == PROGRAMS.get((name, linears), 1), outline
-        kinds = [type(step).__name__ for program in programs(model) for step in program.steps]
-        assert kinds.count("Attention") == attentions
-        assert kinds.count("Linear") < linears
+        steps = [step for program in programs(model) for step in program.steps]
+        assert sum(isinstance(step, Attention) for step in steps) == attentions
+        fused = [step for step in steps if isinstance(step, Linear)]
+        assert any(step.norm for step in fused) or name == "Olmo2Model"
+        assert any(b.activation != "none" or b.residual for step in fused for b in step.branches)

@@ -41,8 +41,10 @@ void run_columns(const Branch& branch, Range panels, Ahead ahead, const Quantize
   const auto &product_input = input.version_for(branch.product),
              &gate_input = branch.gate ? input.version_for(*branch.gate) : product_input;
   Block product(branch.product, panels, ahead.product, input, product_input.codes, frame);
-  std::optional<Block> gate;
-  if (branch.gate) gate.emplace(*branch.gate, panels, ahead.gate, input, gate_input.codes, frame);
+  // GCC would fill an optional that starts out empty with zeros.
+  auto gate = branch.gate ? std::make_optional<Block>(*branch.gate, panels, ahead.gate, input,
+                                                      gate_input.codes, frame)
+                          : std::nullopt;
   const Range columns{panels.begin * kPanelWidth, panels.end * kPanelWidth};
   const TileColumns<kPlain> output(frame, branch.output, input.first_token, columns);
   const TileColumns<kPlain> residual(frame, branch.residual.value_or(branch.output),
