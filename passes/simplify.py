@@ -100,13 +100,9 @@ def _is_blank(node: Node) -> bool:
 
 
 def _copy_instead(cat: Node, source: Node) -> None:
-    blanks = [node for node in cat.all_input_nodes if node is not source]
     copy = emit(cat, "clone", source, value=example(cat))
     copy.kwargs = {"memory_format": torch.contiguous_format}
     replace(cat, copy)
-    for blank in blanks:
-        if not blank.users and spelling(blank) == "tensor":
-            erase(blank)
 
 
 def _hoist_weight_views(graph: Graph, anchor: Node) -> None:

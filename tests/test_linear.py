@@ -3,7 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from support import INT8_ERROR, Apply, compiled, error, mlp, parameter, rewritten
+from support import INT8_ERROR, Apply, compiled, error, mlp, parameter, programs, rewritten
 from torch import nn
 
 import qcompile
@@ -70,15 +70,14 @@ def test_a_transposed_residual_stream_fuses_and_a_returned_one_keeps_its_strides
             x = x + m.layer(m.norm(x))
         return m.norm(x), x if m.returns else None
 
-    for returns, additions in ((False, 1), (True, 3)):
+    for returns, additions in ((False, 0), (True, 3)):
         model = Apply(forward, layer=nn.Linear(64, 64), norm=nn.LayerNorm(64), returns=returns)
         fast, x = compiled(model), torch.randn(2, 64, 9)
         result, expected = fast(x), model(x)
         assert error(result[0], expected[0]) < INT8_ERROR
         assert not returns or result[1].stride() == expected[1].stride()
-        with torch.profiler.profile() as profile:
-            fast(x)
-        assert [event.name for event in profile.events()].count("aten::add") == additions
+        (program,) = programs(model)
+        assert [getattr(step, "operation", "") for step in program.steps].count("add") == additions
 
 
 def test_a_small_head_stays_in_float_with_its_reason():

@@ -140,3 +140,14 @@ def test_a_killed_save_leaves_a_whole_model_and_the_next_cleans_up(
     assert number_in(tmp_path) == expected
     qcompile.save(numbered(3), tmp_path)
     assert (number_in(tmp_path), names_in(tmp_path)) == (3, FILES)
+
+
+def test_a_float_checkpoint_may_keep_its_pretraining_head(tmp_path):
+    model = tiny(transformers.BertForPreTraining, num_hidden_layers=1)
+    model.save_pretrained(tmp_path)
+    entries = json.loads((tmp_path / "config.json").read_text())
+    (tmp_path / "config.json").write_text(
+        json.dumps(entries | {"architectures": ["BertForMaskedLM"]})
+    )
+    ids = torch.randint(256, (2, 9))
+    assert 0 < error(qcompile.load(tmp_path)(ids).logits, model(ids).prediction_logits) < 0.03

@@ -5,6 +5,7 @@ from typing import Any, NoReturn
 
 import torch
 from torch import Tensor, nn
+from transformers import MODEL_FOR_PRETRAINING_MAPPING
 
 from ..config import Config
 from ..formats import packing, rounding
@@ -18,7 +19,7 @@ from ..weights.linear_layers import linear_layers
 from ..weights.module_formats import chosen_layouts, round_and_pack
 from ..weights.watch import content_hash
 from . import own
-from .description import Description
+from .description import Architecture, Description
 from .files import Tensors
 from .reader import Reader
 from .unpacking import needed_in_float, put_layer, unpack_layer
@@ -165,9 +166,20 @@ class Builder:
         )  # fmt: skip
         for name in sorted(report["missing_keys"]):
             self.tensors.fail(name, "is missing")
-        if report["unexpected_keys"]:
-            self._refuse_unused(set(report["unexpected_keys"]))
+        if unused := set(report["unexpected_keys"]):
+            unused -= self._of_other_heads()
+        if unused:
+            self._refuse_unused(unused)
         return model
+
+    def _of_other_heads(self) -> set[str]:
+        """A float checkpoint may keep the heads of its pretraining, which this class leaves out."""
+        config = self.description.architecture.config
+        head = MODEL_FOR_PRETRAINING_MAPPING.get(type(config), None)
+        if self.description.reader is not None or head is None:
+            return set()
+        names = Architecture(head, config).skeleton().state_dict()
+        return {*names, *(name.removeprefix(f"{head.base_model_prefix}.") for name in names)}
 
     def _refuse_unused(self, names: set[str]) -> NoReturn:
         """transformers has already left out those that the model's class says are of no use."""

@@ -126,6 +126,8 @@ class Writer:
         self.add(FloatLinear(self.matrix(x), self._product(product), result))
 
     def experts(self, rounding: Rounding, x: View, weights: View, ends: View, output: View) -> None:
+        if ends.dtype is torch.int64:
+            ends = self.copy(ends, self.value("scratch", torch.int32, ends.shape))
         self.add(Experts(self.matrix(x), rounding, weights, self.with_dense_rows(ends), output))
 
     def _heads(self, heads: sites.Heads) -> Heads:
