@@ -70,7 +70,7 @@ def test_a_transposed_residual_stream_fuses_and_a_returned_one_keeps_its_strides
             x = x + m.layer(m.norm(x))
         return m.norm(x), x if m.returns else None
 
-    for returns, additions in ((False, 0), (True, 3)):
+    for returns, additions in ((False, 1), (True, 3)):
         model = Apply(forward, layer=nn.Linear(64, 64), norm=nn.LayerNorm(64), returns=returns)
         fast, x = compiled(model), torch.randn(2, 64, 9)
         result, expected = fast(x), model(x)

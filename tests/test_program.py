@@ -175,7 +175,7 @@ def test_ctrl_c_ends_a_call_before_its_last_step(threads):
     layer, before = nn.Linear(4096, 4096), torch.get_num_threads()
     model, x = qcompile.compile(nn.Sequential(*[layer] * 100).eval()), torch.randn(8192, 4096)
     torch.set_num_threads(threads)
-    expected, log = model(x[:2]), []
+    expected, log = model(x[:2].clone()), []
     # A process in the background starts with this signal ignored.
     token, handler = timings.set(log), signal.signal(signal.SIGINT, signal.default_int_handler)
     try:
@@ -183,7 +183,7 @@ def test_ctrl_c_ends_a_call_before_its_last_step(threads):
         with pytest.raises(KeyboardInterrupt):
             model(x)
         assert not log
-        assert torch.equal(model(x[:2]), expected)
+        assert torch.equal(model(x[:2].clone()), expected)
     finally:
         timings.reset(token)
         signal.signal(signal.SIGINT, handler)

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 import torch
 import transformers
-from support import tiny
+from support import error, tiny
 
 import qcompile
 from qcompile.checkpoints.files import Tensors

@@ -63,6 +63,7 @@ def unmatched(model: nn.Module, globs: Iterable[str]) -> list[str]:
 
 
 def is_convolution(model: nn.Module, name: str, tensor: Tensor) -> bool:
+    name = re.sub(r"parametrizations\.(\w+)\.original\d*$", r"\1", name)
     if tensor.dim() == 3:
         return hasattr(holder(model, name), "kernel_size")
     return tensor.dim() > 3 and (len(tensor) > 1 or hasattr(holder(model, name), "kernel_size"))
