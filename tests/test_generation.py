@@ -186,6 +186,7 @@ def test_other_architectures_follow_eager(name):
     ours, _ = assert_alike(fast, eager, beams)
     assert getattr(ours.cache, "self_attention_cache", ours.cache).pool is not None
     assert all(site.kernel for site in qcompile.explain(fast).sites)
+    assert qcompile.explain(fast).programs == 1
 
 
 def test_keys_of_a_shape_that_the_config_does_not_state_are_paged_too():

@@ -22,6 +22,7 @@ from ..graph.values import (
     number,
     pin,
     shape,
+    unify,
 )
 from .linears import parameter_of, product_of
 from .operands import as_heads, as_pages, uncopied, unrepeated, unscaled
@@ -181,8 +182,14 @@ def _is_caches_own_mask(
 def _check_shapes(result: Node, query: Node, key: Node, value: Node, scores: nodes.Scores) -> None:
     heads, key_heads, value_heads = (pin(x, 1) for x in (query, key, value))
     sizes = [pin(x, 3) for x in (query, key, value)]
-    batch, _, tokens, _ = shape(query)
     masks = [mask for mask in (scores.bias, scores.keep) if mask is not None]
+    # Torch's fused attention needs these to agree, but does not tell the tracer so.
+    unify(key, 2, value, 2)
+    for mask in masks:
+        for dim, (like, its_dim) in ((-1, (key, 2)), (-2, (query, 2)), (-4, (query, 0))):
+            if len(shape(mask)) >= -dim and shape(mask)[dim] != 1:
+                unify(mask, dim, like, its_dim)
+    batch, _, tokens, _ = shape(query)
     if (
         not all(equal(shape(x)[0], batch) for x in (key, value))
         or 0 in (*sizes, heads, key_heads)

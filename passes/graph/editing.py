@@ -4,6 +4,7 @@ import operator
 from collections.abc import Callable, Iterable
 from typing import Any
 
+import torch
 from torch.fx import Graph, Node
 from torch.fx.node import map_arg
 
@@ -81,7 +82,7 @@ def is_pure(node: Node) -> bool:
         return True
     found = call(node)
     if found is UNKNOWN:
-        return isinstance(example(node), SYMBOLIC)
+        return isinstance(example(node), (*SYMBOLIC, torch.Size))
     return found.name != "dropout" and not (found.name == "sdpa" and found.args[4])
 
 

@@ -74,6 +74,13 @@ def pin(node: Node, dim: int) -> int:
     return int(example(node).shape[dim])
 
 
+def unify(a: Node, a_dim: int, b: Node, b_dim: int) -> None:
+    """Guards on two sizes being equal, if they are in this call, which gives them one symbol."""
+    sizes = example(a).shape[a_dim], example(b).shape[b_dim]
+    if all(isinstance(size, int) or size.node.has_hint() for size in sizes):
+        bool(sizes[0] == sizes[1])
+
+
 def equal(a: Size, b: Size) -> bool:
     if a == b:
         return True

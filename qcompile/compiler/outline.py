@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+import torch
 from torch.fx import Graph, Node
 
 from ..passes.graph.spellings import VIEWS, call, spelling, viewed
@@ -31,4 +32,4 @@ def _computes(node: Node) -> bool:
     name, args = call(node)
     is_part = name == "getitem" and not isinstance(args[1], Node | tuple)
     is_view = name in VIEWS and (viewed(node) is not None or not is_tensor(node))
-    return not (is_part or is_view or isinstance(example(node), SYMBOLIC))
+    return not (is_part or is_view or isinstance(example(node), (*SYMBOLIC, torch.Size)))
