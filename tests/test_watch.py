@@ -41,6 +41,12 @@ def model(request, tmp_path):
 
 
 @pytest.fixture
+def no_waiting(monkeypatch):
+    """Beside another thread, such as pytest's own, a held weight comes to rest only after a time."""
+    monkeypatch.setattr(watch, "PATIENCE", 0)
+
+
+@pytest.fixture
 def another_thread():
     done = threading.Event()
     thread = threading.Thread(target=done.wait)
@@ -65,6 +71,7 @@ def test_a_model_at_rest_is_not_bound_again(model, x, monkeypatch):
     assert not binds
 
 
+@pytest.mark.usefixtures("no_waiting")
 def test_weights_that_share_a_storage_come_to_rest(x, monkeypatch):
     model = mlp()
     nn.utils.vector_to_parameters(
@@ -78,6 +85,7 @@ def test_weights_that_share_a_storage_come_to_rest(x, monkeypatch):
     assert not binds
 
 
+@pytest.mark.usefixtures("no_waiting")
 def test_a_warm_call_runs_no_python_for_each_weight(x):
     def python_calls(depth):
         model = qcompile.compile(nn.Sequential(*[nn.Linear(64, 64) for _ in range(depth)]))

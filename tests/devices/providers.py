@@ -1,9 +1,10 @@
 """Each provider's kernels, bound to a weight, on whatever stands in for its device here."""
 
+import pytest
 import torch
 
 from qcompile.formats import packing
-from qcompile.kernels.registry import all_kernels
+from qcompile.kernels.registry import all_kernels, describe
 from qcompile.passes.graph.sites import LinearSite
 
 KERNELS = {kernel.name: kernel for kernel in all_kernels()}
@@ -18,7 +19,15 @@ def device_for(kernel):
     return "cuda" if kernel.device_type == "cuda" and torch.cuda.is_available() else "cpu"
 
 
+def skip_unless_this_cpu_runs(kernel):
+    """No emulator stands in for a CPU that oneDNN needs."""
+    cpu = describe(torch.device("cpu"), None)
+    if kernel.name.startswith("onednn") and (refusal := kernel.is_supported(cpu)):
+        pytest.skip(str(refusal))
+
+
 def multiply(kernel, x, weight, bias):
+    skip_unless_this_cpu_runs(kernel)
     site = LinearSite(weight.in_features, len(weight.codes), format=str(weight.format), stored=True)
     kernel.load()
     bound, device = kernel.bind(site), device_for(kernel)

@@ -1,6 +1,6 @@
 import pytest
 import torch
-from providers import KERNELS
+from providers import KERNELS, skip_unless_this_cpu_runs
 from support import FLOAT, compiled, error, mlp, rewritten, tiny
 from transformers import LlamaForCausalLM
 
@@ -19,6 +19,7 @@ from qcompile.passes.graph.sites import Heads, Pages, Scores
     ],
 )
 def test_a_named_provider_agrees_with_our_kernels_and_follows_updates(options, kernel):
+    skip_unless_this_cpu_runs(KERNELS[kernel])
     model, x = mlp(), torch.randn(3, 5, 64)
     for _ in range(2):
         expected = compiled(model, **options | {"kernels": "cpu"})(x)
