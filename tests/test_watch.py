@@ -42,7 +42,7 @@ def model(request, tmp_path):
 
 @pytest.fixture
 def no_waiting(monkeypatch):
-    """Beside another thread, such as pytest's own, a held weight comes to rest only after a time."""
+    """Beside another thread, such as pytest's, a held weight comes to rest only after a time."""
     monkeypatch.setattr(watch, "PATIENCE", 0)
 
 
