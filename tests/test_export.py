@@ -134,8 +134,18 @@ def test_an_exported_model_takes_an_empty_batch_and_names_an_unknown_token():
     assert run(torch.randn(0, 9, 64)).shape == (0, 9, 64)
 
 
-def test_a_program_of_an_earlier_release_runs():
-    folder = Path(__file__).with_name("saved") / "version-1-program"
+def test_a_batch_that_the_model_fixes_at_one_is_still_one_program():
+    model = tiny(transformers.LlamaForCausalLM, **MODELS["LlamaForCausalLM"])
+    program, ids = qcompile.export(model, (torch.arange(9)[None],)), torch.arange(20)[None]
+    assert len(own_calls(program)) == 1
+    assert 0 < error(program.module()(ids).logits, model(ids).logits) < 0.04
+    with pytest.raises((AssertionError, ValueError), match=r"== 1|an input must be"):
+        program.module()(ids.view(2, 10))
+
+
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_stored_program_of_each_version_runs(version):
+    folder = Path(__file__).with_name("saved") / f"version-{version}-program"
     expected = torch.tensor(json.loads((folder / "logits.json").read_text()))
     run = torch.export.load(folder / "model.pt2").module()
     assert error(run(torch.arange(3, 7)[None]).logits[0, -1], expected) < 0.02

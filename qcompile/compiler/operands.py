@@ -41,8 +41,10 @@ class GraphWriter(Writer):
         return self._polynomials[size]
 
     def _polynomial(self, size: fake.Size) -> Size:
-        # Only a size that is no polynomial gains, and so no replacement can lead in a circle.
-        if not size.is_polynomial() and (simpler := self._simpler.get(size)) is not None:
+        # Only a fixed symbol or a size that is no polynomial gains, so no replacement can circle.
+        if (simpler := self._simpler.get(size)) is not None and (
+            simpler.is_Integer if size.is_Symbol else not size.is_polynomial()
+        ):
             return self.size(simpler)
         if size.is_Add or size.is_Mul:
             combine = operator.add if size.is_Add else operator.mul
