@@ -1,9 +1,12 @@
 """What tests of every kind need: small models, and measures of a result."""
 
+import contextlib
 import os
 import subprocess
 import sys
 import textwrap
+import threading
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import torch
@@ -106,3 +109,23 @@ def run_ranks(script, *arguments):
     return run_process(
         *torchrun.split(), *meeting.split(), script, *arguments, GLOO_SOCKET_IFNAME="lo"
     )
+
+
+@contextlib.contextmanager
+def serving(model, x):
+    """Two other threads call the model meanwhile. An error in either is raised at the end."""
+    done = threading.Event()
+
+    @torch.no_grad()
+    def serve():
+        while not done.is_set():
+            model(x)
+
+    with ThreadPoolExecutor(2) as pool:
+        servers = [pool.submit(serve) for _ in range(2)]
+        try:
+            yield
+        finally:
+            done.set()
+    for server in servers:
+        server.result()

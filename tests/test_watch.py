@@ -3,12 +3,11 @@
 import ctypes
 import sys
 import threading
-from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
-from support import INT8_ERROR, as_written, error, mlp, rewritten
+from support import INT8_ERROR, as_written, error, mlp, rewritten, serving
 from torch import nn
 
 import qcompile
@@ -41,9 +40,9 @@ def model(request, tmp_path):
 
 
 @pytest.fixture
-def no_waiting(monkeypatch):
+def alone(monkeypatch):
     """Beside another thread, such as pytest's, a held weight comes to rest only after a time."""
-    monkeypatch.setattr(watch, "PATIENCE", 0)
+    monkeypatch.setattr(watch, "_has_other_threads", lambda: False)
 
 
 @pytest.fixture
@@ -71,7 +70,7 @@ def test_a_model_at_rest_is_not_bound_again(model, x, monkeypatch):
     assert not binds
 
 
-@pytest.mark.usefixtures("no_waiting")
+@pytest.mark.usefixtures("alone")
 def test_weights_that_share_a_storage_come_to_rest(x, monkeypatch):
     model = mlp()
     nn.utils.vector_to_parameters(
@@ -85,7 +84,7 @@ def test_weights_that_share_a_storage_come_to_rest(x, monkeypatch):
     assert not binds
 
 
-@pytest.mark.usefixtures("no_waiting")
+@pytest.mark.usefixtures("alone")
 def test_a_warm_call_runs_no_python_for_each_weight(x):
     def python_calls(depth):
         model = qcompile.compile(nn.Sequential(*[nn.Linear(64, 64) for _ in range(depth)]))
@@ -164,26 +163,16 @@ def test_a_write_that_is_undone_during_packing_leaves_no_trace(x, monkeypatch):
 
 
 def test_each_update_shows_while_other_threads_serve(model, x):
-    done, weight = threading.Event(), model[0].weight
+    weight = model[0].weight
     writes = weight.neg_, lambda: weight.data.neg_(), lambda: torch._foreach_neg_([weight])
     expected = [model(x)]
     weight.neg_()
     expected.append(model(x))
 
-    @torch.no_grad()
-    def serve():
-        while not done.is_set():
-            model(x)
-
-    with ThreadPoolExecutor(2) as pool:
-        servers = [pool.submit(serve) for _ in range(2)]
-        try:
-            for step in range(300):
-                writes[step % 3]()
-                assert torch.equal(model(x), expected[step % 2])
-        finally:
-            done.set()
-    assert [server.result() for server in servers] == [None, None]
+    with serving(model, x):
+        for step in range(300):
+            writes[step % 3]()
+            assert torch.equal(model(x), expected[step % 2])
     assert len(rewritten(model)) == 2
 
 

@@ -1,12 +1,11 @@
 import gc
 import random
 import re
-import threading
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import torch
-from support import mlp, tiny
+from support import mlp, serving, tiny
 from transformers import BertModel
 
 import qcompile
@@ -36,22 +35,12 @@ def test_10000_calls_of_mixed_shapes_from_4_threads_are_right_in_flat_memory():
 
 
 def test_a_tight_loop_of_writes_beside_two_servers_loses_none():
-    model, x, done = qcompile.compile(mlp()), torch.randn(5, 64), threading.Event()
+    model, x = qcompile.compile(mlp()), torch.randn(5, 64)
     expected, weight = model(x), model[0].weight
 
-    @torch.no_grad()
-    def serve():
-        while not done.is_set():
-            model(x)
-
-    with ThreadPoolExecutor(2) as pool:
-        servers = [pool.submit(serve) for _ in range(2)]
-        try:
-            for _ in range(500):
-                for _ in range(10):
-                    weight.neg_()
-                    weight.data.neg_()
-                assert torch.equal(model(x), expected)
-        finally:
-            done.set()
-    assert [server.result() for server in servers] == [None, None]
+    with serving(model, x):
+        for _ in range(500):
+            for _ in range(10):
+                weight.neg_()
+                weight.data.neg_()
+            assert torch.equal(model(x), expected)
