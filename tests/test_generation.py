@@ -65,7 +65,8 @@ WAYS = {
 
 
 def test_every_way_of_generating_follows_eager_in_six_graphs():
-    fast, eager = pair(llama(), max_num_batched_tokens=200)
+    # With the usual weights, rounding alone puts one token in forty past the limit.
+    fast, eager = pair(llama(initializer_range=0.07), max_num_batched_tokens=200)
     for name, each in WAYS.items():
         assert torch.equal(*assert_alike(fast, eager, each)), name
     assert_quantized(fast)

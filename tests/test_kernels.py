@@ -162,7 +162,7 @@ def test_another_thread_runs_while_a_kernel_does():
     while (frame := sys._current_frames().get(worker.ident)) is not None:
         seen.append(frame.f_code.co_name)
     # Holding the GIL, the worker could be caught there only between two of its own instructions.
-    assert seen.count("run") > 100
+    assert seen.count("_run") > 100
 
 
 @each_format
