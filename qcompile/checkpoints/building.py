@@ -175,7 +175,7 @@ class Builder:
     def _of_other_heads(self) -> set[str]:
         """A float checkpoint may keep the heads of its pretraining, which this class leaves out."""
         config = self.description.architecture.config
-        head = MODEL_FOR_PRETRAINING_MAPPING.get(type(config), None)
+        head: Any = MODEL_FOR_PRETRAINING_MAPPING.get(type(config), None)
         if self.description.reader is not None or head is None:
             return set()
         names = Architecture(head, config).skeleton().state_dict()
