@@ -83,8 +83,8 @@ bench: .venv/.built
 	touch $@
 
 build/transformers-5.17/.ready: | .venv/.torch
-	$(BIN)/pip install -q --no-deps --upgrade --target $(@D) \
-	  transformers==5.17.0 huggingface-hub==1.33.0 httpx httpcore
+	$(BIN)/pip install -q --no-deps --upgrade --target $(@D) transformers==5.17.0 huggingface-hub==1.33.0
+	$(BIN)/pip install -q --upgrade --target $(@D) httpx
 	touch $@
 
 build/sanitized/.built: $(SOURCES) | .venv/.torch
