@@ -20,9 +20,11 @@ from .forward import CompiledForward, suspended
 _LONGEST_MASKED_PROMPT = 8192
 """A mask grows with the square of this. Beyond it, a graph that needs none is worth its trace."""
 
+_UNPAGED = "generate() runs on transformers' own cache"
+_UNPAGED_BATCH = "generate_batch() runs on transformers' own cache"
 _WITHOUT = {
-    "generate() runs on transformers' own cache": internals.FOR_PAGING,
-    "generate_batch() runs on transformers' own cache": internals.FOR_BATCHING,
+    _UNPAGED: internals.FOR_PAGING,
+    _UNPAGED_BATCH: internals.FOR_BATCHING,
     "generate() checks minimum lengths in transformers' slower way": internals.FOR_MIN_LENGTH,
 }
 """What happens where transformers lacks one of the names."""
@@ -87,7 +89,7 @@ class GeneratingForward(internals.GenerationOverrides, CompiledForward):
 
     def _run_packed(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if isinstance(batch := batching.splittable(kwargs), str):
-            self._note("generate_batch() runs on transformers' own cache", batch)
+            self._note(_UNPAGED_BATCH, batch)
             return super().run(args, kwargs)
         return batching.run_split(self._run_step, batch, kwargs, self._options().kv_cache_dtype)
 
@@ -196,7 +198,7 @@ class GeneratingForward(internals.GenerationOverrides, CompiledForward):
         if reason := self._why_not_paged(_own_cache(cache), generation_config, is_8_bit):
             if is_8_bit:
                 raise unpageable(options.kv_cache_dtype, reason)
-            self._note("generate() runs on transformers' own cache", reason)
+            self._note(_UNPAGED, reason)
             return cache
         room: int | None = expected_length
         if device.type == "xla":
