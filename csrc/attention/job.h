@@ -60,6 +60,18 @@ struct AttentionJob {
     }
   }
 
+  // Drops the tiles at either end that have no wanted query. Whole tiles keep each query's
+  // neighbours, and so its bits.
+  Range wanted_part(Index unit, Range range) const {
+    if (!step.wanted) return range;
+    const char* const marks = frame.row(*step.wanted, sequence_of(unit)).data;
+    Index first = range.begin, end = range.end;
+    while (first < end && !marks[first / group]) ++first;
+    while (first < end && !marks[(end - 1) / group]) --end;
+    if (first == end) return {first, first};
+    return {first / kTileRows * kTileRows, std::min(round_up(end, kTileRows), range.end)};
+  }
+
   MaskRow mask_of(const Query& query) const {
     return mask.row(query.sequence, query.head, query.token);
   }

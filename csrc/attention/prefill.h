@@ -33,11 +33,14 @@ class PrefillAttention {
     team.deal(units * parts, [&](Index task) {
       const Index unit = task / parts;
       if (job_.frame.watchdog.is_set()) return;
-      if (std::exchange(packed, unit) != unit)
-        pack_head(job_.sequence_of(unit), job_.head_of(unit));
       for (Index block = task % parts; block < blocks && !job_.frame.is_interrupted();
            block += parts) {
-        attend(unit, {block * kBlock, std::min((block + 1) * kBlock, job_.rows)});
+        const Range rows =
+            job_.wanted_part(unit, {block * kBlock, std::min((block + 1) * kBlock, job_.rows)});
+        if (rows.size() == 0) continue;
+        if (std::exchange(packed, unit) != unit)
+          pack_head(job_.sequence_of(unit), job_.head_of(unit));
+        attend(unit, rows);
       }
     });
   }

@@ -12,20 +12,23 @@ namespace {
 template <bool kPlain>
 class TileColumns {
  public:
-  TileColumns(const Frame& frame, View matrix, Index first_token, Range columns)
-      : first_(frame.row(matrix, first_token)
-                   .slice(columns.begin,
-                          std::min(columns.end, frame[matrix].shape[1]) - columns.begin)),
-        stride_(frame[matrix].strides[0]) {}
+  TileColumns(const Frame& frame, View matrix, const QuantizedTokens& input, Range columns)
+      : first_(frame.row(matrix, 0).slice(
+            columns.begin, std::min(columns.end, frame[matrix].shape[1]) - columns.begin)),
+        stride_(frame[matrix].strides[0]),
+        wanted_(input.wanted),
+        first_token_(input.first_token) {}
 
   QCOMPILE_INLINE Row operator[](Index token) const {
-    return {first_.data + token * stride_, kPlain ? Type::float32 : first_.type,
-            kPlain ? kTileWidth : first_.size};
+    return {first_.data + wanted_[first_token_ + token] * stride_,
+            kPlain ? Type::float32 : first_.type, kPlain ? kTileWidth : first_.size};
   }
 
  private:
   Row first_;
   Index stride_;
+  WantedRows wanted_;
+  Index first_token_;
 };
 
 // The weights that a thread reads next, and so fetches while it multiplies the present ones.
@@ -46,9 +49,9 @@ void run_columns(const Branch& branch, Range panels, Ahead ahead, const Quantize
                                                       gate_input.codes, frame)
                           : std::nullopt;
   const Range columns{panels.begin * kPanelWidth, panels.end * kPanelWidth};
-  const TileColumns<kPlain> output(frame, branch.output, input.first_token, columns);
-  const TileColumns<kPlain> residual(frame, branch.residual.value_or(branch.output),
-                                     input.first_token, columns);
+  const TileColumns<kPlain> output(frame, branch.output, input, columns);
+  const TileColumns<kPlain> residual(frame, branch.residual.value_or(branch.output), input,
+                                     columns);
   const bool gated = gate.has_value(), has_residual = branch.residual.has_value();
   const Activation activation = branch.activation;
 
@@ -105,8 +108,9 @@ class LinearShare {
     Index count = 0;
     for (const Branch& branch : step.branches) count += panel_count(branch);
     const Team& team = frame.team;
-    const int parts = token_parts(frame[step.input].shape[0], count * kPanelWidth, team.size);
-    tokens_ = Range{0, frame[step.input].shape[0]}.part(team.index % parts, parts);
+    all_tokens_ = WantedRows::count(step.wanted, step.input, frame);
+    const int parts = token_parts(all_tokens_, count * kPanelWidth, team.size);
+    tokens_ = Range{0, all_tokens_}.part(team.index % parts, parts);
     panels_ = Range{0, count}.part(team.index / parts, team.size / parts);
     stores_normed_ = step.normed && team.index < parts;
     panel_size_ = panel_size_of(step);
@@ -125,6 +129,7 @@ class LinearShare {
 
   // `after` is what this thread reads in the next linear step. Ends with a barrier.
   void run(Ahead after) const {
+    if (all_tokens_ == 0) return frame_.team.wait();
     // A block's codes share the L2 cache with two blocks of columns.
     const Index capacity = std::clamp<Index>((384 << 10) / step_.inputs, 48, 192);
     const Index passes = ceil_div(tokens_.size(), capacity);
@@ -171,9 +176,7 @@ class LinearShare {
   }
 
   // Memory is the limit for one tile of tokens, and all threads wait for it alike.
-  bool shares_work() const {
-    return frame_.team.size > 1 && frame_[step_.input].shape[0] > kTileRows;
-  }
+  bool shares_work() const { return frame_.team.size > 1 && all_tokens_ > kTileRows; }
 
   void run_together(Work& work, Ahead after) const {
     const Team& team = frame_.team;
@@ -226,6 +229,7 @@ class LinearShare {
 
   const Linear& step_;
   const Frame& frame_;
+  Index all_tokens_;
   Range tokens_;
   Range panels_;
   Index panel_size_;

@@ -60,6 +60,7 @@ class QuantizedTokens {
         stride((ceil_div(grouped ? grouped->row_size() : depth, kLine) | 1) * kLine),
         row_counts(workspace.take<char>(capacity)),
         groups(workspace.take<Group>(capacity)),
+        wanted(step.wanted, frame, workspace),
         step_(step),
         frame_(frame),
         values_(workspace.take<float>(2 * depth)),
@@ -89,8 +90,8 @@ class QuantizedTokens {
     group_count = 0;
     Index row = 0;
     for (Index t = 0; t < range.size(); ++t) {
-      if (t + 2 < range.size()) prefetch_token(range.begin + t + 2, store_normed);
-      const float* values = read_token(range.begin + t, store_normed);
+      if (t + 2 < range.size()) prefetch_token(wanted[range.begin + t + 2], store_normed);
+      const float* values = read_token(wanted[range.begin + t], store_normed);
       bool wide = false;
       for (Index v = 0; v < version_count_; ++v) wide |= round(values, versions_[v], t, row).wide;
       const Index rows = row_counts[t] = wide ? 2 : 1;
@@ -116,6 +117,7 @@ class QuantizedTokens {
   const Index stride;
   char* const row_counts;
   Group* const groups;
+  const WantedRows wanted;  // Each token's row in the step's matrices.
   bool has_directions = false;
   Index first_token = 0;
   Index group_count = 0;

@@ -3,7 +3,7 @@
 
 #include <cmath>
 
-#include "runtime/frame.h"
+#include "rows/wanted.h"
 
 namespace qcompile {
 namespace {
@@ -58,9 +58,10 @@ class Normalizer {
 
 void run_step(const Norm& step, const Frame& frame) {
   const Index groups = frame[step.input].shape[1], size = frame[step.input].shape[2];
-  const Range runs = frame.team.share(frame[step.input].shape[0] * groups);
+  const Range runs = frame.team.share(WantedRows::count(step.wanted, step.input, frame) * groups);
   if (runs.size() == 0) return;
   Workspace workspace;
+  const WantedRows wanted(step.wanted, frame, workspace);
   const Index padded = round_up(size, kLanes);
   const Normalizer normalize(step.norm, size, frame, workspace);
   float* values = workspace.take<float>(padded);
@@ -68,7 +69,7 @@ void run_step(const Norm& step, const Frame& frame) {
                  residual = frame.heads(step.residual.value_or(step.input));
   for (Index run = runs.begin; run < runs.end; ++run) {
     const auto row = [&](const HeadRows& rows) {
-      return rows.row(run / groups, run % groups, 0, size);
+      return rows.row(wanted[run / groups], run % groups, 0, size);
     };
     row(input).copy_to(values, padded);
     normalize(values);

@@ -7,6 +7,7 @@
 #include "rows/elementwise.h"
 #include "rows/indexing.h"
 #include "rows/reductions.h"
+#include "runtime/blocks.h"
 
 namespace qcompile {
 namespace {
@@ -118,17 +119,6 @@ void run_steps(const Phase& phase, const Frame& frame, double* seconds) {
   }
 }
 
-// With enough sequences each thread takes whole ones through every step, which needs no barrier
-// and keeps the values in its cache. Returns how many such blocks to make, or zero if the threads
-// should share each step.
-Index independent_blocks(Index sequences, Index tokens, Index threads) {
-  // Fewer tokens than this do not repay reading every weight; more fall out of the cache.
-  constexpr Index kFewest = 96, kMost = 192;
-  const bool even = 10 * sequences >= 9 * round_up(sequences, threads);
-  if (!even || tokens < kFewest * threads) return 0;
-  return std::min(round_up(ceil_div(tokens, kMost), threads), sequences);
-}
-
 bool run(const Schedule& schedule, const Call& call) {
   Workspace workspace;
   Placement whole(schedule, call, workspace);
@@ -136,15 +126,9 @@ bool run(const Schedule& schedule, const Call& call) {
   if (!whole.select(sequences)) return false;
   // Waking the other threads takes a few microseconds, as do this many multiplications on one.
   const int threads = std::uint64_t(whole(schedule.work)) >= 1 << 20 ? call.threads : 1;
-  const auto blocks_of = [&](const Phase& phase) {
-    return independent_blocks(sequences.size(), whole(phase.tokens), threads);
-  };
   for (std::size_t i = 0; i < schedule.output_bytes.size(); ++i)
     ask_for_huge_pages(reinterpret_cast<void*>(call.addresses[i]), whole(schedule.output_bytes[i]));
   whole.allocate_for_team(workspace);
-  if (std::any_of(schedule.phases.begin(), schedule.phases.end(),
-                  [&](const Phase& phase) { return whole(phase.tokens) > 0 && !blocks_of(phase); }))
-    whole.allocate_for_block(workspace);
 
   Watchdog watchdog(call);
   const auto run_block = [&](const Phase& phase, Range block, double* seconds) {
@@ -157,12 +141,18 @@ bool run(const Schedule& schedule, const Call& call) {
   };
   run_team(threads, [&](const Team& team) {
     double* seconds = team.index == 0 ? call.seconds : nullptr;
+    const Frame frame = whole.frame(team, watchdog);
+    bool has_block_memory = false;
     for (const Phase& phase : schedule.phases) {
-      if (const Index blocks = blocks_of(phase)) {
-        team.deal(blocks, [&](Index i) { run_block(phase, sequences.part(i, blocks), seconds); });
+      if (const auto blocks = independent_blocks(phase, sequences.size(), frame); !blocks.empty()) {
+        team.deal(blocks.size(), [&](Index i) { run_block(phase, blocks[i].sequences, seconds); });
         team.wait([&] { watchdog.poll(); });
       } else {
-        run_steps(phase, whole.frame(team, watchdog), seconds);
+        if (whole(phase.tokens) > 0 && !std::exchange(has_block_memory, true)) {
+          if (team.index == 0) whole.allocate_for_block(workspace);
+          team.wait();
+        }
+        run_steps(phase, frame, seconds);
       }
       if (seconds) seconds += phase.steps.size();
     }

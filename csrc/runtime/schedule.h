@@ -20,7 +20,8 @@ struct Layout {
 struct Phase {
   std::vector<Step> steps;
   Size tokens;
-  QCOMPILE_FIELDS(Phase, steps, tokens)
+  std::optional<View> wanted = {};  // Marks the tokens that take time, if not all do.
+  QCOMPILE_FIELDS(Phase, steps, tokens, wanted)
 };
 
 // Values are numbered: the caller's, with the outputs first, then the team's scratch, then a

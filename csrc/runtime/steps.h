@@ -46,7 +46,8 @@ struct Norm {
   Normalization norm;
   std::optional<View> residual;
   View output;
-  QCOMPILE_FIELDS(Norm, input, norm, residual, output)
+  std::optional<View> wanted = {};
+  QCOMPILE_FIELDS(Norm, input, norm, residual, output, wanted)
 };
 
 QCOMPILE_ENUM(Codes, int8, uint4, uint8, fp8)
@@ -89,7 +90,8 @@ struct Linear {
   // A token whose peak is this many times its root mean square gets 16 bits. Zero means all, and
   // is the only value that grouped formats heed.
   float wide_peak;
-  QCOMPILE_FIELDS(Linear, input, inputs, norm, normed, branches, format, wide_peak)
+  std::optional<View> wanted = {};
+  QCOMPILE_FIELDS(Linear, input, inputs, norm, normed, branches, format, wide_peak, wanted)
 };
 
 struct Experts {
@@ -161,8 +163,9 @@ struct Attention {
   std::optional<View> sinks;
   bool quantized;
   View output;
+  std::optional<View> wanted = {};
   QCOMPILE_FIELDS(Attention, query, keys, key_length, masking, scale, soft_cap, sinks, quantized,
-                  output)
+                  output, wanted)
 };
 
 struct Rotary {
@@ -222,6 +225,12 @@ struct Scatter {
   QCOMPILE_FIELDS(Scatter, input, index, output)
 };
 
+struct Clear {
+  View wanted;
+  std::vector<View> outputs;
+  QCOMPILE_FIELDS(Clear, wanted, outputs)
+};
+
 QCOMPILE_ENUM(Reduction, sum, mean, amax, norm)
 
 struct Reduce {
@@ -256,7 +265,8 @@ struct Histogram {
   QCOMPILE_FIELDS(Histogram, input, low, high, output)
 };
 
-using Step = std::variant<Linear, Experts, FloatLinear, Attention, Rotary, Append, Norm,
-                          Elementwise, Positions, Gather, Scatter, Reduce, Scan, Sort, Histogram>;
+using Step =
+    std::variant<Linear, Experts, FloatLinear, Attention, Rotary, Append, Norm, Elementwise,
+                 Positions, Gather, Scatter, Clear, Reduce, Scan, Sort, Histogram>;
 
 }  // namespace qcompile

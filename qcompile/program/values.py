@@ -102,6 +102,9 @@ Table = Annotated[View, "table"]
 Result = Annotated[View, "result"]
 """A view that a step writes."""
 
+Wanted = View | None
+"""Marks the rows that a step must compute. What its results hold in the others is undefined."""
+
 
 def dense_strides(shape: Sequence[Size]) -> tuple[Size, ...]:
     return tuple(product(shape[dim + 1 :]) for dim in range(len(shape)))

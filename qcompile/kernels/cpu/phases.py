@@ -23,6 +23,15 @@ class Phase(NamedTuple):
         rows = (step.input.shape[0] for step in self.steps if isinstance(step, Linear))
         return next(rows, 0) if self.is_separable else 0
 
+    @property
+    def wanted(self) -> View | None:
+        """Which of the tokens take time, if that is known before the phase starts."""
+        marks = next((step.wanted for step in self.steps if isinstance(step, Linear)), None)
+        if marks is None or not self.is_separable:
+            return None
+        written = {view.value for view, use in views(tuple(self.steps)) if use == "result"}
+        return None if marks.value in written else marks
+
 
 def count_sequences(steps: Sequence[Step]) -> Size:
     """Without attention, each token is a sequence."""

@@ -128,7 +128,12 @@ def _work(step: Step) -> Size:
 def schedule(program: Program) -> Schedule:
     scheduler = _Scheduler(program)
     plain, phases = scheduler.plain, scheduler.phases
-    native = {"phases": [plain({"steps": tuple(p.steps), "tokens": p.tokens}, p) for p in phases]}
+    native = {
+        "phases": [
+            plain({"steps": tuple(p.steps)}, p) | plain({"tokens": p.tokens, "wanted": p.wanted})
+            for p in phases
+        ]
+    }
     fields: Sequence[str] = "type", "shape", "strides", "offset", "advance"
     native |= plain(
         {

@@ -11,7 +11,7 @@ import torch
 from ...formats import pages as paged
 from ...passes.graph import nodes
 from ..sizes import Size, product
-from ..values import FLOATS, Result, Table, View, expect, require
+from ..values import FLOATS, Result, Table, View, Wanted, expect, require
 from .step import Filled, Step
 
 MOST_KEYS = 2**31 - 64
@@ -113,6 +113,7 @@ class Attention(Step):
     quantized: bool
     """Whether the query-key product may run in int8."""
     output: Result
+    wanted: Wanted = None
 
     def check(self) -> None:
         self.query.check("the query", [None] * 4)
@@ -131,6 +132,7 @@ class Attention(Step):
         expect("a mask", self.masking.keep, scores, [torch.bool])
         expect("the sinks", self.sinks, [heads])
         expect("the result", self.output, [sequences, heads, tokens, value_size])
+        expect("the wanted queries", self.wanted, [sequences, tokens], [torch.bool])
 
     def bounds(self) -> dict[Size, str]:
         ending = self.output.shape[2] if self.masking.causal == "from_end" else 0

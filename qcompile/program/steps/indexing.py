@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from typing import ClassVar
 
+import torch
+
 from ..values import INTEGERS, NUMBERS, Result, Table, View, expect, require
 from .step import Filled, Step
 
@@ -48,3 +50,20 @@ class Scatter(Step):
 
     def compute(self: Filled) -> None:
         self.output.index_copy_(0, self.index.long(), self.input.to(self.output.dtype))
+
+
+@dataclass(frozen=True)
+class Clear(Step):
+    """Writes zeros to the rows of some matrices that are not `wanted`, and leaves the others."""
+
+    wanted: View
+    outputs: tuple[Result, ...]
+
+    def check(self) -> None:
+        expect("the wanted rows", self.wanted, [None], [torch.bool])
+        for output in self.outputs:
+            expect("a result", output, [self.wanted.shape[0], None], NUMBERS)
+
+    def compute(self: Filled) -> None:
+        for output in self.outputs:
+            output.masked_fill_(~self.wanted[:, None], 0)

@@ -13,7 +13,7 @@ from ...formats.format import Layout
 from ...formats.table import parse_format
 from ...passes.graph.nodes import ACTIVATIONS
 from ..sizes import Size
-from ..values import ProgramError, Result, Table, View, expect, require
+from ..values import ProgramError, Result, Table, View, Wanted, expect, require
 from .norm import Normalization
 from .step import Filled, Step
 
@@ -87,6 +87,7 @@ class Linear(Step):
     branches: tuple[Branch, ...]
     norm: Normalization | None = None
     normed: Result | None = None
+    wanted: Wanted = None
 
     def check(self) -> None:
         expect("the input", self.input, [None, None])
@@ -96,6 +97,7 @@ class Linear(Step):
         if self.norm is not None:
             self.norm.check(inputs)
         expect("the normalized input", self.normed, self.input.shape)
+        expect("the wanted rows", self.wanted, [rows], [torch.bool])
         for branch in self.branches:
             expect("a result", branch.output, [rows, None])
             expect("the residual", branch.residual, branch.output.shape)

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from ...passes.graph import nodes
 from ..sizes import Size
-from ..values import Result, Table, View, expect
+from ..values import Result, Table, View, Wanted, expect
 from .step import Filled, Step
 
 
@@ -37,12 +37,14 @@ class Norm(Step):
     norm: Normalization
     residual: View | None
     output: Result
+    wanted: Wanted = None
 
     def check(self) -> None:
         expect("the input", self.input, [None] * 3)
         self.norm.check(self.input.shape[2])
         expect("the residual", self.residual, self.input.shape)
         expect("the result", self.output, self.input.shape)
+        expect("the wanted rows", self.wanted, self.input.shape[:1], [torch.bool])
 
     def compute(self: Filled) -> None:
         y = self.norm.apply(self.input)
