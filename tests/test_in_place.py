@@ -117,23 +117,15 @@ def test_after_the_warm_up_no_request_compiles():
     assert qcompile.explain(model).graphs == 2
 
 
-def test_the_first_image_size_is_fixed_and_one_more_graph_serves_all_others():
+def test_one_graph_serves_images_of_every_size():
     def forward(m, image):
         return m.layer(image.unfold(2, 8, 8).unfold(3, 8, 8).flatten(-2)) + image.shape[2] % 5
 
-    model, graphs = qcompile.compile(Apply(forward, layer=nn.Linear(64, 64))), []
+    model = qcompile.compile(Apply(forward, layer=nn.Linear(64, 64)))
     for batch, size in ((2, 32), (5, 32), (2, 48), (4, 64), (3, 32)):
         image = torch.randn(batch, 3, size, size)
         assert 0 < error(model(image), as_written(model, image)) < INT8_ERROR
-        graphs.append(qcompile.explain(model).graphs)
-    assert graphs == [1, 1, 2, 2, 2]
-
-
-def test_a_first_image_may_come_under_force_eager():
-    model = qcompile.compile(Apply(lambda m, image: m.layer(image), layer=nn.Linear(64, 64)))
-    image = torch.randn(2, 3, 64, 64)
-    expected = as_written(model, image)
-    assert 0 < error(model(image), expected) < INT8_ERROR
+    assert qcompile.explain(model).graphs == 1
 
 
 def test_more_graphs_than_dynamos_limit_stay_quantized():

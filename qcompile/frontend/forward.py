@@ -123,6 +123,15 @@ class CompiledForward(StandIn):
             set_note(self.root, "latest call", None)
         return self._traced()(args, kwargs)
 
+    def may_trace(self) -> bool:
+        return True
+
+    def may_trace_after_break(self) -> bool:
+        return True
+
+    def untraced(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        return self.as_written(*args, **kwargs)
+
     def on_float_call(self, reason: str) -> None:
         set_note(self.root, "latest call", f"The latest call ran in float, because {reason}.")
         for forward in filter(None, (self, compiled_forward(self.root))):

@@ -26,6 +26,15 @@ class Owner(Protocol):
     def as_written(self, /, *args: Any, **kwargs: Any) -> Any:
         """The function to trace."""
 
+    def may_trace(self) -> bool:
+        """No whole graph fits the call. If this is false, it goes to `untraced`."""
+
+    def may_trace_after_break(self) -> bool:
+        """No graph fits a frame after a graph break. If this is false, that runs as Python."""
+
+    def untraced(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Runs the function as Python, but for its linear layers."""
+
     def on_float_call(self, reason: str) -> None:
         """The function is about to run as written."""
 
@@ -40,27 +49,11 @@ class _Retry(Exception):
     """Another thread compiled while this one waited, and its graph may serve this call too."""
 
 
-_first_image_size: tuple[int, ...] = ()
-"""Each `Traced` has its own, among the globals of its copy of `_entry`."""
-
-
-def _is_image(value: Any) -> bool:
-    return (
-        isinstance(value, Tensor)
-        and value.dim() == 4
-        and value.is_floating_point()
-        and value.shape[1] == 3
-    )
-
-
 def _entry(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     # Guards this frame on the shapes, so that a new kind of shape misses here, before any work is
     # done, even if a graph break moves the real graphs into later frames.
     for value in (*args, *kwargs.values()):
-        # Comparing fixes the size. Most models see only one, and tracing the windows of an image
-        # of any size can take minutes.
-        if _is_image(value) and tuple(value.shape[2:]) == _first_image_size:
-            pass
+        isinstance(value, Tensor)
     return function(*args, **kwargs)
 
 
@@ -77,8 +70,7 @@ class Traced:
         self._scope: dict[str, Any] = {
             "__name__": __name__,
             "__builtins__": builtins,
-            "_is_image": _is_image,
-            "_first_image_size": (),
+            "Tensor": Tensor,
         }
         self._thread = thread = threading.local()
 
@@ -100,6 +92,8 @@ class Traced:
         arguments = {"function": self._function, "args": args, "kwargs": kwargs}
         if may_call_directly() and (shortcut := self._shortcuts.find(arguments)):
             return shortcut.run(self._function, args, kwargs)
+        if not self._owner.may_trace():
+            return self._owner.untraced(args, kwargs)
         # Without graph breaks, every graph has a shortcut.
         if stance() == "force_eager" or (stance() == "eager_on_recompile" and not self._has_breaks):
             self._owner.on_float_call(f"torch's stance was {stance()}")
@@ -122,6 +116,8 @@ class Traced:
     def _gate(self, frame: Any, compile_frame: Callable[[], Outcome]) -> None:
         if frame.f_code is self._code:
             is_over_limit = self._compile_entry(dict(frame.f_locals), compile_frame).is_over_limit
+        elif not self._owner.may_trace_after_break():
+            return
         else:
             # A part's `forward` that Dynamo gives up on goes on to the part's own graphs.
             is_part = frame.f_globals.get("__package__") == __package__
@@ -138,9 +134,6 @@ class Traced:
                 self._lock.release()
                 raise _Retry
             self._compiling = threading.get_ident()
-        for image in filter(_is_image, (*arguments["args"], *arguments["kwargs"].values())):
-            if not self._scope["_first_image_size"]:
-                self._scope["_first_image_size"] = tuple(image.shape[2:])
         self._thread.is_whole = False
         outcome = compile_frame()
         if outcome.code is not None and self._thread.is_whole:

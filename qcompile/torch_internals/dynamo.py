@@ -175,7 +175,8 @@ def compile_with_gate(
 ) -> Callable[..., Any]:
     """`torch.compile`, calling `gate` only when no graph fits a frame.
 
-    The gate gets the frame and a function that compiles it.
+    The gate gets the frame and a function that compiles it. If it does not call that, the frame
+    runs as Python this time.
     """
     import torch._dynamo
 
@@ -195,7 +196,7 @@ def compile_with_gate(
             return _outcome(results[0])
 
         gate(frame, compile_frame)
-        return results[0]
+        return results[0] if results else _skip_once()
 
     on_miss._torchdynamo_orig_backend = on_miss._torchdynamo_orig_callable = convert  # type: ignore[attr-defined]
     context.callback = on_miss
