@@ -29,7 +29,7 @@ from .config import Config
 from .passes.canonicalize import canonicalize, canonicalize_linears
 from .passes.fuse import fuse
 from .torch_internals.dynamo import (
-    let_dynamo_trace_encoder_layers,
+    let_dynamo_trace_fused_layers,
     reset_with_dynamo,
     running_module,
     supervise_running_compile,
@@ -180,4 +180,4 @@ class ModelBackend:
 
 
 named_backend = NamedBackend()
-let_dynamo_trace_encoder_layers()
+let_dynamo_trace_fused_layers()

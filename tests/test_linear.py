@@ -32,13 +32,15 @@ def test_each_spelling_is_rewritten(spelling):
 
 @pytest.mark.parametrize("batch_first", [False, True])
 @pytest.mark.parametrize("need_weights", [False, True])
-def test_multihead_attention_is_opened(batch_first, need_weights):
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_multihead_attention_is_opened(batch_first, need_weights, dynamic):
     def attend(m, x, padding):
         return m.attention(x, x, x, key_padding_mask=padding, need_weights=need_weights)
 
     model = Apply(attend, attention=nn.MultiheadAttention(64, 4, batch_first=batch_first))
     x, padding = torch.randn(6, 6, 64), torch.arange(6) >= torch.tensor([[6], [3]]).repeat(3, 1)
-    for result, expected in zip(compiled(model)(x, padding), model(x, padding), strict=True):
+    results = compiled(model, dynamic)(x, padding)
+    for result, expected in zip(results, model(x, padding), strict=True):
         assert result is expected is None or error(result, expected) < INT8_ERROR
     assert qcompile.explain(model).coverage == 1
     assert len(rewritten(model, "attention")) == (0 if need_weights else 1)

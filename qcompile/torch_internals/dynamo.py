@@ -9,19 +9,38 @@ from typing import Any, NamedTuple
 from unittest import mock
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.fx import GraphModule, _symbolic_trace
 
 _frames: Any = torch._C._dynamo.eval_frame
 _Action, _Strategy = _frames._FrameAction, _frames._FrameExecStrategy
 
 
+def _encoder_layer_shape(x: Tensor, *_: Any, **__: Any) -> Tensor:
+    return x.new_empty(x.shape)
+
+
+def _attention_shapes(
+    query: Tensor, key: Tensor, _value: Tensor, _width: int, heads: int, *rest: Any
+) -> tuple[Tensor, Tensor | None]:
+    """After four weights and a mask come two flags, which are left out where they are true."""
+    wants_weights, averages = (*rest[5:], True, True)[:2]
+    batch, length, _ = query.shape
+    shape = batch, *[heads] * (not averages), length, key.shape[1]
+    return query.new_empty(query.shape), query.new_empty(shape) if wants_weights else None
+
+
 @functools.cache
-def let_dynamo_trace_encoder_layers() -> torch.library.Library:
-    """Older releases cannot give this operator's shape, and leave the whole model to eager."""
-    library, name = torch.library.Library("aten", "IMPL"), "_transformer_encoder_layer_fwd"
-    if not torch._C._dispatch_has_kernel_for_dispatch_key(f"aten::{name}", "Meta"):
-        library.impl(name, lambda x, *_, **__: x.new_empty(x.shape), "Meta")
+def let_dynamo_trace_fused_layers() -> torch.library.Library:
+    """Older releases cannot give these operators' shapes, and leave the whole model to eager."""
+    library = torch.library.Library("aten", "IMPL")
+    shapes = {
+        "_transformer_encoder_layer_fwd": _encoder_layer_shape,
+        "_native_multi_head_attention": _attention_shapes,
+    }
+    for name, shape in shapes.items():
+        if not torch._C._dispatch_has_kernel_for_dispatch_key(f"aten::{name}", "Meta"):
+            library.impl(name, shape, "Meta")
     return library
 
 
@@ -108,11 +127,13 @@ def is_torchs_own(module: nn.Module) -> bool:
 
 
 @contextlib.contextmanager
-def _tracing_for_any_shape(graph_limit: int) -> Iterator[None]:
+def _tracing_for_any_shape(graph_limit: int, dynamic: bool) -> Iterator[None]:
     import torch._dynamo
     import torch.fx.experimental._config as shape_config
 
     settings = {
+        "assume_static_by_default": not dynamic,
+        "automatic_dynamic_shapes": dynamic,
         "specialize_float": True,
         "recompile_limit": graph_limit,
         "accumulated_recompile_limit": sys.maxsize,
@@ -130,6 +151,8 @@ def _tracing_for_any_shape(graph_limit: int) -> Iterator[None]:
     settings |= {k: v for k, v in newer_settings.items() if hasattr(torch._dynamo.config, k)}
     # Sizes that happen to be equal in the first call must not be assumed equal in the next.
     with (
+        # Older releases share settings among threads, and patches that overlap would outlast both.
+        torch._dynamo.convert_frame.compile_lock,
         torch._dynamo.config.patch(settings),
         shape_config.patch(use_duck_shape=False),  # type: ignore[attr-defined]
         _tracing_each_nested_region(),
@@ -180,7 +203,7 @@ def compile_with_gate(
     """
     import torch._dynamo
 
-    context: Any = torch._dynamo.optimize(backend, dynamic=dynamic)
+    context: Any = torch._dynamo.optimize(backend)
     if not hasattr(context, "callback"):  # TORCHDYNAMO_DISABLE=1
         return function
     convert = context.callback
@@ -191,7 +214,7 @@ def compile_with_gate(
         results = []
 
         def compile_frame() -> Outcome:
-            with _tracing_for_any_shape(graph_limit):
+            with _tracing_for_any_shape(graph_limit, dynamic):
                 results.append(convert(frame, *args))
             return _outcome(results[0])
 

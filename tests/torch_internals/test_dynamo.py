@@ -4,6 +4,7 @@ import torch
 from support import Apply, mlp
 from torch import nn
 
+import qcompile
 from qcompile.torch_internals import dynamo, graphs
 
 
@@ -46,3 +47,19 @@ def test_the_gate_sees_only_misses():
     for shape in ((2, 2), (3, 5), (4,)):
         assert torch.equal(double(torch.ones(shape)), torch.full(shape, 2.0))
     assert misses == ["<lambda>"] * 2
+
+
+def test_a_call_changes_no_setting_of_dynamo_that_other_threads_could_see():
+    model, x = (
+        qcompile.compile(Apply(lambda m, x: pause(m.layers(x)), layers=mlp())),
+        torch.randn(5, 64),
+    )
+    seen = []
+
+    @torch.compiler.disable
+    def pause(y):
+        seen.append(torch._dynamo.config.assume_static_by_default)
+        return y
+
+    model(x)
+    assert seen == [True]
