@@ -6,6 +6,10 @@ import transformers.integrations.moe
 from support import INT8_ERROR, Apply, compiled, error, parameter, rewritten, tiny
 
 import qcompile
+from qcompile.formats.format import Layout
+from qcompile.formats.table import choose_format
+from qcompile.weights.layers import QuantizedStack
+from qcompile.weights.module_formats import round_and_pack
 
 grouped_mm = torch.ops.transformers.grouped_mm_fallback
 
@@ -65,3 +69,37 @@ def test_an_audit_measures_experts_and_an_export_packs_them():
     program = qcompile.export(model, (ids,), {"use_cache": False})
     assert not [x for x in program.state_dict.values() if x.dim() == 3]
     assert error(program.module()(ids, use_cache=False)[0], model(ids)[0]) < 2 * INT8_ERROR
+
+
+def test_calibration_lowers_the_error_of_experts_and_an_export_keeps_their_bits():
+    model, ids = mixture(), torch.randint(32, (8, 64))
+    options = {"weight_dtype": "int4", "skip": "*.self_attn"}
+    expected = model(ids)[0]
+    nearest = error(qcompile.compile(model, **options)(ids)[0], expected)
+    result = qcompile.calibrate(model, ids.split(4), **options)(ids)[0]
+    assert error(result, expected) < 0.8 * nearest
+    program = qcompile.export(model, (ids,), {"use_cache": False})
+    assert error(program.module()(ids, use_cache=False)[0], result) < 0.02
+
+
+def packed_stack():
+    layout = Layout(choose_format("int4", None, 72), 100, 72)
+    packed = [round_and_pack(matrix, layout) for matrix in parameter(4, 100, 72)]
+    return QuantizedStack(torch.stack(packed), layout, "dynamic", torch.float32)
+
+
+def test_a_packed_stack_runs_alike_as_written_and_compiled():
+    model, x, ends = packed_stack(), torch.randn(30, 72), torch.tensor([7, 7, 8, 25]).int()
+    result = model(x, ends)
+    assert error(result, grouped_mm(x, model.dequantize().mT, ends)) < INT8_ERROR
+    assert torch.equal(compiled(model)(x, ends), result)
+    assert [site.shape for site in rewritten(model)] == [(4, 100, 72)]
+    assert qcompile.explain(model).coverage == 1
+
+
+@torch.enable_grad()
+def test_gradients_pass_through_a_packed_stack():
+    model, ends = packed_stack(), torch.tensor([7, 7, 8, 25]).int()
+    x, gradient = torch.randn(30, 72, requires_grad=True), torch.randn(30, 100)
+    results = model(x, ends), grouped_mm(x, model.dequantize().mT, ends)
+    torch.testing.assert_close(*(torch.autograd.grad(y, x, gradient) for y in results))

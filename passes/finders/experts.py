@@ -15,6 +15,8 @@ from .linears import WeightView, parameter_of, weight_view, why_not_packed
 def find_experts(graph: Graph, effects: Effects) -> None:
     for node in graph.nodes:
         name, args = call(node)
+        if name == "quantized_experts":
+            _mark_stored(node, *args)
         if name != "grouped_matmul":
             continue
         x, stack, ends, bias = args
@@ -28,11 +30,20 @@ def find_experts(graph: Graph, effects: Effects) -> None:
             node.meta["experts"] = site
 
 
+def _mark_stored(node: Node, x: Node, stack: Node, _: Node, format: str, *__: object) -> None:
+    if parameter_of(stack) is stack and is_contiguous(stack):
+        node.meta["experts"] = LinearSite(
+            pin(x, 1), pin(node, 1), dtype(x), format=format, stored=True, experts=pin(stack, 0)
+        )
+
+
 def stack_of(node: Node) -> tuple[Node, WeightView]:
-    """The parameter, and the [experts, out_features, in_features] within it."""
+    """The parameter, and the [experts, out_features, in_features] within it, or its packed bytes."""
     stack = call(node).args[1]
     parameter = parameter_of(stack)
     assert parameter is not None
-    sizes, strides, offset = weight_view(stack, parameter)
+    sizes, strides, offset = view = weight_view(stack, parameter)
+    if node.meta["experts"].stored:
+        return parameter, view
     sizes, strides = ((n[0], n[2], n[1]) for n in (sizes, strides))
     return parameter, WeightView(sizes, strides, offset)

@@ -72,7 +72,7 @@ def _rectifier(input: Any, inplace: bool = False) -> tuple[Any, ...]:
 
 
 _UNARY = ("neg", "abs", "exp", "erf", "tanh", "sigmoid", "sqrt", "rsqrt", "cos", "sin")
-_READERS = ("cache_read", "causal_mask", "quantized_linear", "dequantize")
+_READERS = ("cache_read", "causal_mask", "quantized_linear", "quantized_experts", "dequantize")
 _GROUPED_FALLBACK = "transformers.grouped_mm_fallback"
 
 _ROWS: list[tuple[str, str, Callable[..., tuple[Any, ...]]]] = [

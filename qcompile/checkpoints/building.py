@@ -222,7 +222,11 @@ class Builder:
         for other in self._sharing_weight(path):
             table = model.get_submodule(other)
             if type(table) is nn.Embedding and 0 in table.weight.stride():
-                put_layer(model, other, QuantizedEmbedding(layer, table.padding_idx))
+                put_layer(
+                    model,
+                    other,
+                    QuantizedEmbedding(layer.weight, layer.layout, table, None, self.dtype),
+                )
 
 
 def _path_of(name: str) -> str:

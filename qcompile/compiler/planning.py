@@ -169,8 +169,9 @@ class Planner:
     def _use_kernel(self, site: Node, kernel: Kernel, constant: Node | None) -> None:
         """Without a constant, the kernel reads the packed weight that the model holds."""
         if "experts" in site.meta:
-            x, _, ends, _ = call(site).args
-            product = nodes.Product(constant, None, example(site).dtype, kernel.multiply_experts)
+            x, stack, ends, *_ = call(site).args
+            multiply = kernel.multiply_experts
+            product = nodes.Product(constant or stack, None, example(site).dtype, multiply)
             site.target, site.args, site.kwargs = nodes.experts, (x, product, ends), {}
             return
         weight, bias, dtype, _ = product_of(site)

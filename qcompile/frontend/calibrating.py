@@ -25,6 +25,6 @@ def calibrate(model: Model, batches: Iterable[Any], **options: Any) -> Model:
     with suspended():
         found = find_calibrations(unwrap(model), batches, config)
     uncompile(model)
-    for layer, calibration in found.items():
-        calibration.attach(layer)
+    for (layer, name), calibration in found.items():
+        calibration.attach(layer, name)
     return compile(model, **options)

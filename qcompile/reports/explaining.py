@@ -13,7 +13,7 @@ from ..passes.graph.sites import LinearSite
 from ..torch_internals.dynamo import unwrap
 from ..weights import naming
 from ..weights.calibrated import STALE, Calibration
-from ..weights.layers import QuantizedLinear
+from ..weights.layers import PackedLayer
 from ..weights.notes import notes_on
 from ..weights.records import Record
 from ..weights.store import model_tensors
@@ -88,8 +88,8 @@ def _outlines(records: list[Record]) -> list[Graph]:
 
 def _size(model: nn.Module, name: str, tensor: Tensor) -> int:
     holder = naming.holder(model, name)
-    if isinstance(holder, QuantizedLinear):
-        return holder.out_features * holder.in_features
+    if isinstance(holder, PackedLayer):
+        return math.prod(tensor.shape[:-2]) * holder.out_features * holder.in_features
     return tensor.numel()
 
 
@@ -102,8 +102,8 @@ def _site(
     if place.kind == "linear" and weight is not None:
         shape = tuple(weight.shape) if place.view is None else place.view.shape
         before = math.prod(shape) * weight.element_size()
-    if isinstance(place.site, LinearSite) and not place.site.experts:
-        shape = place.site.out_features, place.site.in_features
+    if isinstance(site := place.site, LinearSite):
+        shape = *[site.experts] * (site.experts > 0), site.out_features, site.in_features
     error, norm = (sum(pair[i] for pair in errors) for i in (0, 1))
     return Site(
         name=name,
@@ -140,7 +140,7 @@ def _notes(model: nn.Module, records: list[Record]) -> list[str]:
     notes = [f'skip="{glob}" matches no module' for glob in naming.unmatched(model, globs)]
     if planner.reason_to_leave:
         notes.append(f"The latest graph ran in float, because {planner.reason_to_leave}.")
-    if any(known.is_stale for known in map(Calibration.of, model.modules()) if known):
+    if any(known.is_stale for part in model.modules() for known in Calibration.on(part).values()):
         notes.append(STALE)
     return notes + _bound(records[-1])
 

@@ -32,16 +32,20 @@ class Calibration:
     is_stale: bool = False
 
     @staticmethod
-    def of(layer: nn.Module) -> "Calibration | None":
-        found: Calibration | None = vars(layer).get(_ATTRIBUTE)
-        return found
+    def on(layer: nn.Module) -> "dict[str, Calibration]":
+        """By the name of the layer's parameter."""
+        return dict(vars(layer).get(_ATTRIBUTE, {}))
+
+    @staticmethod
+    def of(layer: nn.Module, name: str = "weight") -> "Calibration | None":
+        return Calibration.on(layer).get(name)
 
     @staticmethod
     def remove(layer: nn.Module) -> None:
         vars(layer).pop(_ATTRIBUTE, None)
 
-    def attach(self, layer: nn.Module) -> None:
-        vars(layer)[_ATTRIBUTE] = self
+    def attach(self, layer: nn.Module, name: str = "weight") -> None:
+        vars(layer)[_ATTRIBUTE] = Calibration.on(layer) | {name: self}
 
     def applies(self, parameter: Tensor) -> bool:
         self.is_stale = content_hash(parameter.detach()) != self.content
@@ -50,10 +54,15 @@ class Calibration:
         return not self.is_stale
 
     def packed_for(self, parameter: Tensor, view: WeightView, kernel: Kernel) -> Tensor | None:
-        """None unless the kernel wants this format, for the layer or for a run of its rows."""
+        """None unless the kernel wants this format, for the whole or for a run of a layer's rows."""
         format, out_features, in_features = self.layout
         if not isinstance(kernel, QuantizedKernel) or kernel.layout.format != format:
             return None
+        if self.packed.dim() == 3:
+            is_whole = view.shape == (len(self.packed), out_features, in_features)
+            return (
+                self.packed.to(parameter.device) if is_whole and self.applies(parameter) else None
+            )
         first, within = divmod(view.offset, view.strides[0])
         if within or view.shape[1] != in_features or not self.applies(parameter):
             return None
@@ -67,5 +76,5 @@ class Calibration:
 def calibrations(weights: Sequence[Tensor], model: nn.Module | None) -> dict[int, Calibration]:
     """By a weight's position."""
     modules = () if model is None else model.modules()
-    found = {id(m.weight): known for m in modules if (known := Calibration.of(m)) is not None}
+    found = {id(getattr(m, name)): x for m in modules for name, x in Calibration.on(m).items()}
     return {position: found[id(w)] for position, w in enumerate(weights) if id(w) in found}

@@ -14,11 +14,15 @@ from ..config import Config
 from ..formats import gptq, packing, rounding
 from ..formats.format import Layout
 from .calibrated import Calibration
-from .linear_layers import LinearLayer, linear_layers
-from .module_formats import chosen_layouts
+from .calibrating_experts import calibrate_experts
+from .linear_layers import LinearLayer
+from .slots import joined, layouts_of, slots_of
 from .watch import content_hash
 
-_Targets = Mapping[nn.Module, tuple[LinearLayer, Layout]]
+_Targets = Mapping[nn.Module, tuple[LinearLayer | None, dict[str, Layout]]]
+"""A module's linear layer, or None for an MoE's experts, and its layouts by parameter."""
+_Found = dict[tuple[nn.Module, str], Calibration]
+"""By a module and the name of its parameter."""
 
 
 class _Call(NamedTuple):
@@ -29,16 +33,13 @@ class _Call(NamedTuple):
     is_chained: bool
 
 
-def find_calibrations(
-    model: nn.Module, batches: Iterable[Any], config: Config
-) -> dict[nn.Module, Calibration]:
+def find_calibrations(model: nn.Module, batches: Iterable[Any], config: Config) -> _Found:
     """For the layers that `config` stores in 4 bits. The model must run as written."""
-    layers = linear_layers(model)
-    targets = {
-        layers[path].module: (layers[path], layout)
-        for path, layout in chosen_layouts(model, layers, config).items()
-        if gptq.supports(layout.format) and layers[path].multiplies_its_input
-    }
+    slots, targets = slots_of(model), dict[nn.Module, Any]()
+    for name, layout in layouts_of(model, slots, config).items():
+        slot = slots[name]
+        if gptq.supports(layout.format) and (slot.layer is None or slot.layer.multiplies_its_input):
+            targets.setdefault(slot.module, (slot.layer, {}))[1][slot.attribute] = layout
     if not targets:
         raise ValueError("the model has no float linear layer that would be stored in 4 bits")
     with torch.no_grad(), _evaluating(model):
@@ -114,14 +115,12 @@ def _record_calls(
     return calls
 
 
-def _calibrate_blocks(
-    calls: Mapping[nn.Module, list[_Call]], targets: _Targets
-) -> dict[nn.Module, Calibration]:
+def _calibrate_blocks(calls: Mapping[nn.Module, list[_Call]], targets: _Targets) -> _Found:
     """Carries each batch through both the float model and the model as it is quantized so far.
 
     Layers take turns even within a block, or two of them would make up for the same error.
     """
-    found: dict[nn.Module, Calibration] = {}
+    found: _Found = {}
     exact: list[Any] = []
     disturbed: list[Any] = []
     for block, own in tqdm(calls.items(), "qcompile: calibrating blocks"):
@@ -129,22 +128,41 @@ def _calibrate_blocks(
         rounded: dict[str, Tensor] = {}
         with _sharing_inputs(names) as stages:
             results = [_run(block, call, exact, i, {}) for i, call in enumerate(own)]
-        for first, layers in stages.items():
-            moments = gptq.Moments()
-            for i, call in enumerate(own):
-                if (x := _input_of(first, block, call, disturbed, i, rounded)) is not None:
-                    # An expert's rows are other tokens in the two models, and do not pair up.
-                    pairs = x.dim() > 2 or block is first
-                    exact_x = _input_of(first, block, call, exact, i, {}) if pairs else None
-                    moments.add(
-                        x, exact_x if exact_x is not None and exact_x.shape == x.shape else x
-                    )
-            for layer in layers if isinstance(moments.hessian, Tensor) else ():
-                name = f"{names[layer]}.weight".lstrip(".")
-                found[layer], rounded[name] = _round(*targets[layer], moments)
+        runs = [(block, call, disturbed, i, rounded) for i, call in enumerate(own)]
+        for layers in stages.values():
+            for (layer, attribute), pair in _calibrate_stage(layers, targets, runs, exact).items():
+                found[layer, attribute], rounded[joined(names[layer], attribute)] = pair
         disturbed = [_run(block, call, disturbed, i, rounded) for i, call in enumerate(own)]
         exact = results
     return found
+
+
+def _calibrate_stage(
+    modules: list[nn.Module], targets: _Targets, runs: list[Any], exact: list[Any]
+) -> dict[tuple[nn.Module, str], tuple[Calibration, Tensor]]:
+    """For modules that share an input. `runs` holds the arguments of `_run` for each batch."""
+    found, moments = {}, None
+    for module in modules:
+        layer, layouts = targets[module]
+        if layer is not None:
+            moments = moments or _moments_of(module, runs, exact)
+            if isinstance(moments.hessian, Tensor):
+                found[module, "weight"] = _round(layer, layouts["weight"], moments)
+        elif calls := list(filter(None, (_inputs_of(module, *run) for run in runs))):
+            stacks = calibrate_experts(module, layouts, calls)
+            found |= {(module, attribute): pair for attribute, pair in stacks.items()}
+    return found
+
+
+def _moments_of(layer: nn.Module, runs: list[Any], exact: list[Any]) -> gptq.Moments:
+    moments = gptq.Moments()
+    for block, call, disturbed, index, rounded in runs:
+        for x in _inputs_of(layer, block, call, disturbed, index, rounded)[:1]:
+            # An expert's rows are other tokens in the two models, and do not pair up.
+            pairs = x.dim() > 2 or block is layer
+            exact_x, *_ = (pairs and _inputs_of(layer, block, call, exact, index, {})) or [x]
+            moments.add(x, exact_x if exact_x.shape == x.shape else x)
+    return moments
 
 
 @contextlib.contextmanager
@@ -175,11 +193,11 @@ def _run(
 
 
 class _Reached(Exception):
-    """Ends a block's run at a layer, with that layer's input."""
+    """Ends a block's run at a layer, with that layer's arguments."""
 
 
-def _input_of(layer: nn.Module, *run: Any) -> Any:
-    """None if `_run` with these arguments does not call the layer."""
+def _inputs_of(layer: nn.Module, *run: Any) -> tuple[Any, ...]:
+    """Empty if `_run` with these arguments does not call the layer."""
 
     def stop(_: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         raise _Reached(*args, *kwargs.values())
@@ -188,8 +206,8 @@ def _input_of(layer: nn.Module, *run: Any) -> Any:
         try:
             _run(*run)
         except _Reached as reached:
-            return reached.args[0]
-    return None
+            return reached.args
+    return ()
 
 
 def _round(layer: LinearLayer, layout: Layout, moments: gptq.Moments) -> tuple[Calibration, Tensor]:

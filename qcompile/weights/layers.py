@@ -18,11 +18,45 @@ def float_matrix(module: nn.Module) -> Tensor | None:
 
 
 def is_packed(module: object) -> bool:
-    return isinstance(module, QuantizedLinear | QuantizedEmbedding)
+    return isinstance(module, PackedLayer)
 
 
-class QuantizedLinear(nn.Linear):
-    """An `nn.Linear`, so that peft adapts it. Its `weight` is the bytes of `formats.packing`."""
+class PackedLayer(nn.Module):
+    """Its `weight` is the bytes of `formats.packing`. Layers given one parameter are tied."""
+
+    weight: Tensor
+    like: Tensor
+    """Has the dtype that a float weight would have. In a buffer, it follows `model.to(dtype)`."""
+
+    def __init__(self, packed: Tensor, layout: Layout, dtype: torch.dtype) -> None:
+        nn.Module.__init__(self)
+        packing.check_packed(packed[0] if packed.dim() == 3 else packed, layout)
+        self.format = str(layout.format)
+        self.out_features, self.in_features = layout.out_features, layout.in_features
+        is_shared = isinstance(packed, nn.Parameter)
+        self.weight = packed if is_shared else nn.Parameter(packed, requires_grad=False)
+        self.register_buffer("like", packed.new_empty(0, dtype=dtype), persistent=False)
+
+    @property
+    def layout(self) -> Layout:
+        return Layout(parse_format(self.format), self.out_features, self.in_features)
+
+    def dequantize(self) -> Tensor:
+        """The float32 weight of [out_features, in_features]."""
+        return self._values(self.weight, None)
+
+    def extra_repr(self) -> str:
+        return f"{self.out_features} x {self.in_features}, format={self.format}"
+
+    def _values(self, packed: Tensor, rows: Tensor | None) -> Tensor:
+        values: Tensor = torch.ops.qcompile.dequantize(
+            packed, rows, self.format, self.out_features, self.in_features
+        )
+        return values
+
+
+class QuantizedLinear(PackedLayer, nn.Linear):
+    """An `nn.Linear`, so that peft adapts it."""
 
     def __init__(
         self,
@@ -32,20 +66,9 @@ class QuantizedLinear(nn.Linear):
         activation_scheme: str = "dynamic",
         dtype: torch.dtype = torch.float32,
     ) -> None:
-        nn.Module.__init__(self)
-        packing.check_packed(packed, layout)
-        self.format = str(layout.format)
-        self.out_features, self.in_features = layout.out_features, layout.in_features
+        super().__init__(packed, layout, dtype)
         self.activation_scheme = activation_scheme
-        self.weight = nn.Parameter(packed, requires_grad=False)
         self.register_parameter("bias", bias)
-        # The dtype that a float weight would have. In a buffer, it follows `model.to(dtype)`.
-        self.like: Tensor
-        self.register_buffer("like", packed.new_empty(0, dtype=dtype), persistent=False)
-
-    @property
-    def layout(self) -> Layout:
-        return Layout(parse_format(self.format), self.out_features, self.in_features)
 
     def forward(self, input: Tensor) -> Tensor:
         if torch.is_autocast_enabled(input.device.type):
@@ -61,42 +84,61 @@ class QuantizedLinear(nn.Linear):
         """peft reads a layer that has this attribute through `dequantize`, as DoRA must."""
         return self.weight
 
-    def dequantize(self) -> Tensor:
-        """The float32 weight of [out_features, in_features]."""
-        weight: Tensor = torch.ops.qcompile.dequantize(
-            self.weight, None, self.format, self.out_features, self.in_features
-        )
-        return weight
 
-    def extra_repr(self) -> str:
-        return f"{super().extra_repr()}, format={self.format}"
+class QuantizedEmbedding(PackedLayer, nn.Embedding):
+    """Stands in for an embedding that `tables.as_table` accepts, and keeps its attributes."""
 
-
-class QuantizedEmbedding(nn.Embedding):
-    """An embedding that is tied to a `QuantizedLinear`, and reads its rows."""
-
-    def __init__(self, tied: QuantizedLinear, padding_idx: Any = None) -> None:
-        nn.Module.__init__(self)
-        self.format = tied.format
-        self.num_embeddings, self.embedding_dim = tied.out_features, tied.in_features
-        self.padding_idx, self.max_norm, self.norm_type = padding_idx, None, 2.0
-        self.scale_grad_by_freq = self.sparse = False
-        self.weight = tied.weight
-        self.like: Tensor
-        self.register_buffer("like", tied.like.clone(), persistent=False)
+    def __init__(
+        self,
+        packed: Tensor,
+        layout: Layout,
+        original: nn.Embedding,
+        factor: float | str | None = None,
+        dtype: torch.dtype = torch.float32,
+    ) -> None:
+        """`factor` multiplies the rows: a number, or the name of a buffer of `original`."""
+        super().__init__(packed, layout, dtype)
+        self.original_class, self.factor = type(original), factor
+        adopt_attributes(self, original)
 
     def forward(self, input: Tensor) -> Tensor:
-        rows: Tensor = torch.ops.qcompile.dequantize(
-            self.weight, input, self.format, self.num_embeddings, self.embedding_dim
-        )
-        return rows.to(self.like.dtype)
+        rows = self._values(self.weight, input).to(self.like.dtype)
+        if isinstance(self.factor, str):
+            return rows * getattr(self, self.factor).to(rows.dtype)
+        return rows if self.factor is None else rows * self.factor
+
+
+class QuantizedStack(PackedLayer):
+    """Stands in for a parameter that stacks one matrix for each of an MoE's experts."""
+
+    def __init__(
+        self, packed: Tensor, layout: Layout, activation_scheme: str, dtype: torch.dtype
+    ) -> None:
+        super().__init__(packed, layout, dtype)
+        self.activation_scheme = activation_scheme
+
+    def forward(self, input: Tensor, ends: Tensor) -> Tensor:
+        """Expert i takes the rows of `input` up to `ends[i]`."""
+        y: Tensor = torch.ops.qcompile.quantized_experts(
+            input, self.weight, ends,
+            self.format, self.out_features, self.in_features, self.activation_scheme,
+        )  # fmt: skip
+        return y
 
     def dequantize(self) -> Tensor:
-        """The float32 table."""
-        table: Tensor = torch.ops.qcompile.dequantize(
-            self.weight, None, self.format, self.num_embeddings, self.embedding_dim
-        )
-        return table
+        """The float32 weights of [experts, out_features, in_features]."""
+        return torch.stack([self._values(expert, None) for expert in self.weight])
 
     def extra_repr(self) -> str:
-        return f"{super().extra_repr()}, format={self.format}"
+        return f"{len(self.weight)} x {super().extra_repr()}"
+
+
+def adopt_attributes(layer: nn.Module, source: nn.Module) -> None:
+    """Gives a layer the public attributes and the buffers of `source` that it lacks."""
+    state: dict[str, Any] = source.state_dict()
+    for name, value in vars(source).items():
+        if not name.startswith("_") and not hasattr(layer, name):
+            setattr(layer, name, value)
+    for name, buffer in source.named_buffers(recurse=False):
+        if not hasattr(layer, name):
+            layer.register_buffer(name, buffer, persistent=name in state)
