@@ -24,7 +24,6 @@ from qcompile.program.provider import REFERENCE
 from qcompile.program.records import from_plain, to_plain
 from qcompile.program.repeats import Repeat
 from qcompile.program.sizes import divide, evaluate, symbol
-from qcompile.program.steps.indexing import Clear
 from qcompile.program.steps.step import Step
 
 DECODER = {"num_key_value_heads": 2, "head_dim": 32, "use_cache": False}
@@ -64,6 +63,8 @@ def test_sizes_are_polynomials():
     assert evaluate(3 * a * b + 2 - b, [5, 7]) == 100
     assert divide(6 * a * b + 2 * a, 2 * a) == 3 * b + 1
     assert divide(6 * a * b + 2, 2 * a) is divide(3 * a, 2) is None
+    assert divide(4 * b * (a * a - 1), b * (a + 1)) == 4 * a - 4
+    assert divide(a * a + 1, a + 1) is None
 
 
 def test_a_program_survives_json_and_its_reference_agrees(calls):
@@ -104,7 +105,7 @@ def test_every_kind_of_step_has_a_native_form_that_the_tests_reach(calls):
     model.generate(torch.randint(256, (1, 5)), max_new_tokens=2)
     model(torch.randint(256, (1, 5)))
     kinds = {type(step) for program, *_ in calls for step in program.steps}
-    assert kinds | {Clear} == set(Step.__subclasses__())
+    assert kinds == set(Step.__subclasses__())
 
 
 def python_calls(function):

@@ -15,6 +15,7 @@ from ..program.program import Program
 from ..program.provider import Provider
 from .operands import GraphWriter
 from .translating import Translation, translate
+from .unread import skip_unread_rows
 
 
 class Call(NamedTuple):
@@ -135,6 +136,7 @@ def _replace(
     steps = [step for translation in run.members.values() for step in translation.steps]
     numbers = [writer.view(output).value for output in outputs]
     program, numbers = writer.program(steps, numbers, len(writer.symbols))
+    program = skip_unread_rows(program)
 
     def sources(role: Any) -> list[Node]:
         found = (writer.nodes[numbers[place]] for place in program.numbers(role))

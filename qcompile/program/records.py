@@ -54,6 +54,10 @@ def views(record: Any, use: str = "rows") -> Iterator[tuple[View, str]]:
             yield from views(getattr(record, name), inner)
 
 
+def results(record: Any) -> Iterator[View]:
+    return (view for view, use in views(record) if use == "result")
+
+
 def rebuild(record: Record, change: Callable[[Any], Any]) -> Record:
     """A copy in which `change` has had each record, innermost first."""
     parts: Any

@@ -64,17 +64,32 @@ def product(sizes: Iterable[Size]) -> Size:
 
 
 def divide(size: Size, divisor: Size) -> Size | None:
-    """The quotient, if it is exact for all values of the symbols, and the divisor is one term."""
+    """The quotient, if it is exact for all values of the symbols."""
     if size == divisor:
         return 1
-    if len(terms_of(divisor)) != 1:
+    if divisor == 0:
         return None
-    ((factor, *factors),), quotient = terms_of(divisor), []
-    for coefficient, *symbols in terms_of(size):
+    factor, *factors = _leading(divisor)
+    quotient: Size = 0
+    while size != 0:
+        coefficient, *symbols = _leading(size)
         if coefficient % factor or Counter(factors) - Counter(symbols):
             return None
-        quotient.append((coefficient // factor, *(Counter(symbols) - Counter(factors)).elements()))
-    return _collect(quotient)
+        rest = Counter(symbols) - Counter(factors)
+        part = _collect([(coefficient // factor, *rest.elements())])
+        quotient, size = quotient + part, size - part * divisor
+    return quotient
+
+
+def _leading(size: Size) -> Term:
+    """By degree and then by symbols, an order that multiplying keeps, so long division ends."""
+    return max(terms_of(size), key=lambda term: (len(term), term[:0:-1]))
+
+
+def floor_divide(size: Size, divisor: int) -> Size | None:
+    """The quotient rounded down, if the remainder is the same for all values of the symbols."""
+    constant = sum(term[0] for term in terms_of(size) if len(term) == 1)
+    return divide(size - constant % divisor, divisor) if divisor > 0 else None
 
 
 def evaluate(size: Size, symbols: Sequence[int]) -> int:

@@ -4,10 +4,11 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from ...program.program import Program
-from ...program.records import views
+from ...program.prologue import split_prologue
+from ...program.records import results, views
 from ...program.sizes import Size, divide
-from ...program.steps.attention import Append, Attention
-from ...program.steps.linear import Experts, Linear
+from ...program.steps.attention import Attention
+from ...program.steps.linear import Linear
 from ...program.steps.step import Step
 from ...program.values import Value, View
 
@@ -29,7 +30,7 @@ class Phase(NamedTuple):
         marks = next((step.wanted for step in self.steps if isinstance(step, Linear)), None)
         if marks is None or not self.is_separable:
             return None
-        written = {view.value for view, use in views(tuple(self.steps)) if use == "result"}
+        written = {view.value for view in results(tuple(self.steps))}
         return None if marks.value in written else marks
 
 
@@ -53,7 +54,7 @@ def _stays_in_its_part(view: View, value: Value, sequences: Size) -> bool:
 
 
 def split(program: Program, sequences: Size) -> list[Phase]:
-    prologue, rest = _prologue(program.steps)
+    prologue, rest = split_prologue(program.steps)
     phases, written = [Phase(prologue, False)], set[int]()
     for step in rest:
         found = list(views(step))
@@ -83,21 +84,3 @@ def _joined(phases: list[Phase]) -> list[Phase]:
         else:
             joined.append(Phase(phase.steps, phase.tokens != 0))
     return joined
-
-
-def _prologue(steps: Sequence[Step]) -> tuple[list[Step], list[Step]]:
-    """Puts first what needs no layer's result, such as a table that all sequences share."""
-    early: list[Step] = []
-    late: list[Step] = []
-    touched = set[int]()
-    has_appended = False
-    for step in steps:
-        found = list(views(step))
-        has_appended |= isinstance(step, Append)
-        is_layer = isinstance(step, Linear | Experts | Attention)
-        if is_layer or has_appended or any(view.value in touched for view, _ in found):
-            late.append(step)
-            touched.update(view.value for view, use in found if use == "result")
-        else:
-            early.append(step)
-    return early, late
