@@ -7,14 +7,15 @@
 namespace qcompile {
 namespace {
 
+// A token and 16 guesses. Up to here, packing the keys would not pay either.
+constexpr Index kLongestChain = 17;
+
 template <class Source>
 void attend(const Attention& step, const Source& source, const Frame& frame) {
   const AttentionJob<Source> job(step, source, frame);
   source.check(step.masking.causal == Causal::from_end ? job.queries.tokens : 0);
   Workspace workspace;
-  // Packing the keys pays only once they serve more than a tile of queries.
-  if (job.queries.tokens == 1 || job.rows <= kTileRows)
-    return DecodeAttention<Source>(job, workspace).run();
+  if (job.queries.tokens <= kLongestChain) return DecodeAttention<Source>(job, workspace).run();
   if (step.quantized) return PrefillAttention<HalfDot, Source>(job, workspace).run();
   PrefillAttention<Float32Dot, Source>(job, workspace).run();
 }

@@ -51,13 +51,15 @@ struct AttentionJob {
     return {key, std::min(key + kPanelWidth, mask.length(sequence))};
   }
 
-  void list_queries(Index unit, Range range, Query* list) const {
-    const Index first_head = head_of(unit) * group;
-    Query query{sequence_of(unit), first_head + range.begin % group, range.begin / group};
-    for (Index i = 0; i < range.size(); ++i) {
-      list[i] = query;
-      if (++query.head == first_head + group) query = {query.sequence, first_head, query.token + 1};
-    }
+  Query query_at(Index unit, Index row) const {
+    return {sequence_of(unit), head_of(unit) * group + row % group, row / group};
+  }
+
+  // The next row's, without a division.
+  QCOMPILE_INLINE Query after(Query query, Index key_head) const {
+    if (query.head + 1 < (key_head + 1) * group)
+      return {query.sequence, query.head + 1, query.token};
+    return {query.sequence, key_head * group, query.token + 1};
   }
 
   // Drops the tiles at either end that have no wanted query. Whole tiles keep each query's
@@ -86,11 +88,7 @@ struct AttentionJob {
   }
 };
 
-// The whole panels that cover both ranges.
-Range cover(Range a, Range b) {
-  return {std::min(a.begin, b.begin / kPanelWidth * kPanelWidth),
-          std::max(a.end, round_up(b.end, kPanelWidth))};
-}
+Range cover(Range a, Range b) { return {std::min(a.begin, b.begin), std::max(a.end, b.end)}; }
 constexpr Range kNoKeys{std::numeric_limits<Index>::max(), 0};
 
 }  // namespace

@@ -1,7 +1,7 @@
 // Tensors as a source of attention's keys and values. pages.h has the other source.
 //
-// A source gives up to 16 tokens of one head, starting at a multiple of 16. `read_run` copies them
-// into 16 rows of floats, padded with zeros. If `has_runs`, `run` says where they lie.
+// A run is up to 16 tokens of one head, starting at a multiple of 16. A source's `read_run` copies
+// one into 16 rows of floats, padded with zeros. If it `has_runs`, `locate` says where they lie.
 #pragma once
 
 #include "attention/heads.h"
@@ -30,10 +30,10 @@ class DenseSource {
     });
   }
 
-  QCOMPILE_INLINE Run run(Side side, Index sequence, Index head, Range tokens) const {
+  Runs locate(Side side, Index sequence, Index head, Range tokens) const {
     const HeadRows& rows = readers_[side].rows();
-    return {rows.row(sequence, head, tokens.begin, 0).data, rows.type, rows.token_stride,
-            tokens.size(), nullptr};
+    return Runs::evenly(rows.row(sequence, head, tokens.begin, 0).data, rows.type,
+                        rows.token_stride, tokens.size());
   }
 
   void read_run(Side side, Index sequence, Index head, Range tokens, float* rows) const {

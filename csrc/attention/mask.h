@@ -29,6 +29,11 @@ struct MaskRow {
     return scores;
   }
 
+  void end_at(Index key) {
+    end = key;
+    window = {std::min(window.begin, key), std::min(window.end, key)};
+  }
+
   // The whole vectors of some keys that lie inside the window, which ends no later than `end`.
   QCOMPILE_INLINE Range interior(Range keys) const {
     const Index first = std::clamp(round_up(window.begin, kLanes), keys.begin, keys.end);
@@ -50,17 +55,19 @@ struct MaskRow {
     return !(apply(Floats{}, key) <= floor);
   }
 
-  // The keys that can have weight, in whole vectors.
+  // From the first key that can have weight to the last.
   QCOMPILE_INLINE Range span() const {
-    const Range all{0, round_up(end, kLanes)};
-    Range span = all;
-    if (fill <= kNegligible) span = {window.begin / kLanes * kLanes, round_up(window.end, kLanes)};
-    if (!bias.data && !keep && window.size() > 0) return span;
+    const Range all{0, end}, allowed = fill <= kNegligible ? window : all;
+    if (!bias.data && !keep && window.size() > 0) return allowed;
+    Range span = allowed.aligned(kLanes);
     while (span.size() > 0 && !any(above(kNegligible, span.end - kLanes))) span.end -= kLanes;
     // With every key lowered, softmax weighs them against each other.
     if (span.size() == 0) return all;
     while (!any(above(kNegligible, span.begin))) span.begin += kLanes;
-    return span;
+    return {
+        span.begin + kLanes - max_lanes(above(kNegligible, span.begin) & (kLanes - lane_numbers())),
+        span.end - kLanes +
+            max_lanes(above(kNegligible, span.end - kLanes) & (lane_numbers() + 1))};
   }
 };
 

@@ -43,32 +43,39 @@ class PagedSource {
     return is_whole_slabs(head_size_) && !anchor_of(sequence, head);
   }
 
-  QCOMPILE_INLINE Run run(Side side, Index sequence, Index head, Range tokens) const {
-    const Slot first = slot(side, sequence, head, tokens.begin);
-    return {first.data, type_, token_size_, tokens.size(), first.scale};
+  Runs locate(Side side, Index sequence, Index head, Range tokens) const {
+    Runs runs(type_, token_size_, tokens.size());
+    Index page = tokens.begin / page_size_, place = tokens.begin % page_size_;
+    for (Index run = 0; run * kRun < tokens.size(); ++run, place += kRun) {
+      if (place == page_size_) ++page, place = 0;
+      const Slot first = slot(side, sequence, head, page, place);
+      runs.data[run] = first.data;
+      runs.scales[run] = first.scale;
+    }
+    return runs;
   }
 
   void read_run(Side side, Index sequence, Index head, Range tokens, float* rows) const {
     const Index size = head_size_, padded = round_up(size, 16);
-    const Run from = run(side, sequence, head, tokens);
+    const Slot from = slot(side, sequence, head, tokens.begin);
     const auto anchor = anchor_of(sequence, head);
-    with_element(anchor && side == kKey ? Type::int8 : from.type, [&](auto element) {
+    with_element(anchor && side == kKey ? Type::int8 : type_, [&](auto element) {
       using Element = decltype(element);
-      for (Index t = 0; t < from.count; ++t) {
-        const float scale = from.scales ? std::abs(from.scales[t]) : 1.f;
+      for (Index t = 0; t < tokens.size(); ++t) {
+        const float scale = from.scale ? std::abs(from.scale[t]) : 1.f;
         for (Index i = 0; i < padded; i += kLanes) {
           write(rows + t * padded + i,
-                load<Element>(from.data + t * from.stride + i * Element::kSize, size - i) * scale);
+                load<Element>(from.data + t * token_size_ + i * Element::kSize, size - i) * scale);
         }
       }
     });
     for (Index i = 0; anchor && i < padded; i += kLanes) {
       const Floats first = side == kKey ? anchor->key(i) : anchor->value(i);
-      for (Index t = 0; t < from.count; ++t) {
+      for (Index t = 0; t < tokens.size(); ++t) {
         float* const at = rows + t * padded + i;
         if (tokens.begin + t == 0) {
           write(at, first);
-        } else if (from.scales[t] < 0) {
+        } else if (from.scale[t] < 0) {
           write(at, read<Floats>(at) + first);
         }
       }
@@ -156,9 +163,12 @@ class PagedSource {
   }
 
   QCOMPILE_INLINE Slot slot(Side side, Index sequence, Index head, Index token) const {
-    const Index page = table_[sequence * table_stride_ + token / page_size_];
-    const Index row = (layer_ * 2 + side) * heads_ + head;
-    const Index within = row * page_size_ + token % page_size_;
+    return slot(side, sequence, head, token / page_size_, token % page_size_);
+  }
+
+  QCOMPILE_INLINE Slot slot(Side side, Index sequence, Index head, Index entry, Index place) const {
+    const Index page = table_[sequence * table_stride_ + entry];
+    const Index within = ((layer_ * 2 + side) * heads_ + head) * page_size_ + place;
     return {data_ + page * data_stride_ + within * token_size_,
             scales_ ? scales_ + page * scales_stride_ + within : nullptr};
   }

@@ -96,7 +96,8 @@ class PrefillAttention {
     Range spans[kBlock / kTileRows];
     const Index count = rows.size(), depth = job_.depth;
     const bool heads_share_mask = job_.mask.same_for_all_heads();
-    job_.list_queries(unit, rows, queries);
+    queries[0] = job_.query_at(unit, rows.begin);
+    for (Index r = 1; r < count; ++r) queries[r] = job_.after(queries[r - 1], job_.head_of(unit));
     for (Index r = 0; r < count; ++r)
       job_.queries(queries[r].sequence, queries[r].head, queries[r].token, staged_ + r * depth);
     for (Index r = 0; r < count; ++r) job_.output_of(queries[r]).prefetch();
@@ -105,7 +106,7 @@ class PrefillAttention {
       masks_[r] = job_.mask_of(queries[r]);
       prepared_[r] = keys_.prepare(staged_ + r * depth, masks_[r], codes_ + r * depth);
       if (r == 0 || !heads_share_mask || queries[r].token != queries[r - 1].token)
-        span = masks_[r].span();
+        span = masks_[r].span().aligned(kPanelWidth);
       spans[r / kTileRows] = cover(r % kTileRows == 0 ? kNoKeys : spans[r / kTileRows], span);
     }
     for (Index r = 0; r < count; ++r) {

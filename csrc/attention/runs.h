@@ -1,121 +1,181 @@
-// Products of a few queries with a run of keys or values, read where they lie, in their own type.
-// They are in float32: a query in bfloat16 would blur the scores of large keys.
+// Products of a few queries with a chunk of keys or values, read where they lie.
+//
+// A row's sums are added in one order, whatever rows share its tile.
 #pragma once
 
-#include "simd/tile.h"
+#include "attention/run_formats.h"
+#include "runtime/team.h"
 
 namespace qcompile {
 namespace {
 
-// Up to 16 tokens of one head. Each has a whole number of slabs.
-struct Run {
-  const char* data;
+constexpr Index kRun = 16;
+
+// One chunk's keys and values stay in the L2 cache, from their fetch to the last row's use.
+constexpr Index kChunk = 256;
+
+// 4 rows of 4 accumulators fill half of AVX-512's registers, and 3 most of AVX2's.
+constexpr int kRunRows = kLanes == 8 ? 3 : 4;
+
+// Where a chunk's keys or values lie. Each token has a whole number of slabs.
+struct Runs {
+  Runs(Type type, Index stride, Index count) : type(type), stride(stride), count(count) {}
+
+  static Runs evenly(const char* first, Type type, Index stride, Index count) {
+    Runs runs(type, stride, count);
+    for (Index run = 0; run * kRun < count; ++run) {
+      runs.data[run] = first + run * kRun * stride;
+      runs.scales[run] = nullptr;
+    }
+    return runs;
+  }
+
+  QCOMPILE_INLINE Floats scales_at(std::size_t token) const {
+    return read<Floats>(scales[token / kRun] + token % kRun);
+  }
+
+  // Starts to fetch a run's scales, and gives its tokens. The last run stands in for later ones.
+  QCOMPILE_INLINE const char* approach(std::size_t token) const {
+    const std::size_t run = std::min<std::size_t>(token, count - 1) / kRun;
+    if (scales[run]) __builtin_prefetch(scales[run], 0, 2);
+    return data[run];
+  }
+
   Type type;
   Index stride;
   Index count;
-  const float* scales;  // One for each token of an 8-bit type, else null.
-
-  // The last token stands in for those that are missing, which have no weight.
-  QCOMPILE_INLINE Index offset(Index token) const { return std::min(token, count - 1) * stride; }
+  const char* data[kChunk / kRun];
+  const float* scales[kChunk / kRun];  // For an 8-bit type, else null.
 };
 
-constexpr int kSlab = 2 * kLanes;
-
-// Queries and sums are padded to 16 channels, which a run must not fall short of.
-constexpr bool is_whole_slabs(Index size) { return size % std::max(kSlab, 16) == 0; }
-
-// 4 rows of 4 accumulators fill half of AVX-512's registers and all of AVX2's.
-constexpr int kRunRows = kLanes == 16 ? 4 : 3;
-
-// Strides are in bytes.
+// Tokens count from the chunk's start, and the strides of rows are in floats.
 struct RunProduct {
-  Run run;
+  const Runs& runs;
+  Range tokens;
   Index size;
   const float* left;
   Index left_stride;
   float* results;
   Index results_stride;
-  const char* ahead;  // A run to fetch meanwhile.
-
-  QCOMPILE_INLINE const float* left_row(int row) const { return left + row * left_stride / 4; }
-  QCOMPILE_INLINE float* result(int row) const { return results + row * results_stride / 4; }
+  const Runs& ahead;  // What to fetch meanwhile.
 };
 
-// Each query's products with 16 keys.
-template <class Element, int kRows>
-void score_run(const RunProduct& given) {
-  constexpr int kKeys = 4;
+// Each query's products with whole vectors of keys. The last key stands in for missing ones.
+template <class Format, int kRows>
+void score_runs(const RunProduct& given) {
+  using Sums = typename Format::Sums;
+  constexpr int kKeys = kLanes == 8 && kRows > 1 ? 2 : 4, kParts = 2 / Format::kPerWord;
   const RunProduct product = given;
-  Floats partial[kRows][kPanelWidth];
-  for (int first = 0; first < kPanelWidth; first += kKeys) {
-    Floats sums[kRows][kKeys] = {};
-    for (Index i = 0; i < product.size; i += kSlab) {
+  const Index stride = product.runs.stride, bytes = product.size * Format::kSize,
+              ahead_stride = product.ahead.stride;
+  for (std::size_t first = product.tokens.begin; Index(first) < product.tokens.end;
+       first += kLanes) {
+    const char* const run = product.runs.data[first / kRun] + first % kRun * stride;
+    const char* const last = run + std::min<Index>(product.runs.count - 1 - first, kRun) * stride;
+    const char* ahead = product.ahead.approach(first) + first % kRun * ahead_stride;
+    Sums partial[kRows][kLanes];
+    for (int lane = 0; lane < kLanes; lane += kKeys, ahead += kKeys * ahead_stride) {
+      const char* keys[kKeys];
 #pragma GCC unroll 4
-      for (int k = 0; k < kKeys; ++k) {
-        const Index at = product.run.offset(first + k) + i * Element::kSize;
-        for (int b = 0; b < kSlab * Element::kSize; b += kCacheLine)
-          __builtin_prefetch(product.ahead + at + b, 0, 2);
-        const char* const key = product.run.data + at;
-        const Floats low = Element::load(key), high = Element::load(key + kLanes * Element::kSize);
+      for (int k = 0; k < kKeys; ++k) keys[k] = std::min(run + (lane + k) * stride, last);
+      Sums sums[kRows][kKeys] = {};
+      const float* query = product.left;
+      for (Index at = 0; at < bytes; at += kSlab * Format::kSize, query += kParts * kLanes) {
+        Slab slabs[kKeys];
 #pragma GCC unroll 4
-        for (int r = 0; r < kRows; ++r) {
-          const float* const query = product.left_row(r) + i;
-          sums[r][k] = fma(read<Floats>(query), low, sums[r][k]);
-          sums[r][k] = fma(read<Floats>(query + kLanes), high, sums[r][k]);
+        for (int k = 0; k < kKeys; ++k) {
+          if (at % kCacheLine == 0) __builtin_prefetch(ahead + k * ahead_stride + at, 0, 2);
+          slabs[k] = Format::read_key(keys[k] + at);
+        }
+#pragma GCC unroll 8
+        for (int i = 0; i < kParts * kRows; ++i) {
+          const int part = i / kRows, r = i % kRows;
+          const Ints words = read<Ints>(query + r * product.left_stride + part * kLanes);
+#pragma GCC unroll 4
+          for (int k = 0; k < kKeys; ++k)
+            sums[r][k] = Format::dot(sums[r][k], words, slabs[k][part]);
         }
       }
-    }
 #pragma GCC unroll 16
-    for (int i = 0; i < kRows * kKeys; ++i)
-      partial[i / kKeys][first + i % kKeys] = sums[i / kKeys][i % kKeys];
-  }
-  for (int r = 0; r < kRows; ++r) {
-    for (int k = 0; k < kPanelWidth; k += kLanes)
-      write(product.result(r) + k, sum_each(partial[r] + k));
-  }
-}
-
-// Adds 16 values to each query's sums, by that query's weights.
-template <class Element, int kRows>
-void gather_run(const RunProduct& given) {
-  const RunProduct product = given;
-  for (Index i = 0; i < product.size; i += kSlab) {
-    Floats sums[kRows][2];
-#pragma GCC unroll 8
-    for (int s = 0; s < 2 * kRows; ++s)
-      sums[s / 2][s % 2] = read<Floats>(product.result(s / 2) + i + s % 2 * kLanes);
-#pragma GCC unroll 2
-    for (int k = 0; k < kPanelWidth; ++k) {
-#pragma GCC unroll 2
-      for (int v = 0; v < 2; ++v) {
-        const Index at = product.run.offset(k) + (i + v * kLanes) * Element::kSize;
-        if (v * kLanes * Element::kSize % kCacheLine == 0)
-          __builtin_prefetch(product.ahead + at, 0, 2);
-        const Floats value = Element::load(product.run.data + at);
-#pragma GCC unroll 4
-        for (int r = 0; r < kRows; ++r)
-          sums[r][v] = fma(splat(read<float>(product.left_row(r) + k)), value, sums[r][v]);
-      }
+      for (int i = 0; i < kRows * kKeys; ++i)
+        partial[i / kKeys][lane + i % kKeys] = sums[i / kKeys][i % kKeys];
     }
-#pragma GCC unroll 8
-    for (int s = 0; s < 2 * kRows; ++s)
-      write(product.result(s / 2) + i + s % 2 * kLanes, sums[s / 2][s % 2]);
+#pragma GCC unroll 4
+    for (int r = 0; r < kRows; ++r) {
+      write(product.results + r * product.results_stride + first,
+            __builtin_convertvector(sum_each(partial[r]), Floats));
+    }
   }
 }
 
+// Adds the values of just these tokens to each query's sums, by that query's weights.
+template <class Format, int kRows>
+void gather_runs(const RunProduct& given) {
+  using Sums = typename Format::Sums;
+  const RunProduct product = given;
+  const Index stride = product.runs.stride, ahead_stride = product.ahead.stride;
+  for (std::size_t first = product.tokens.begin, end; Index(first) < product.tokens.end;
+       first = end) {
+    end = std::min<Index>(first / kRun * kRun + kRun, product.tokens.end);
+    const char* const run = product.runs.data[first / kRun] + first % kRun * stride;
+    const char* const ahead_run = product.ahead.approach(first);
+    for (Index i = 0; i < product.size; i += kSlab) {
+      float* const results = product.results + i;
+      Sums sums[kRows][2];
+#pragma GCC unroll 8
+      for (int s = 0; s < 2 * kRows; ++s)
+        sums[s / 2][s % 2] = read<Sums>(results + s / 2 * product.results_stride + s % 2 * kLanes);
+      const char *value = run + i * Format::kSize, *ahead = ahead_run + i * Format::kSize;
+#pragma GCC unroll 2
+      for (std::size_t word = first / Format::kPerWord; word < end / Format::kPerWord; ++word) {
+#pragma GCC unroll 2
+        for (int k = 0; k < Format::kPerWord; ++k, ahead += ahead_stride) {
+          for (int at = 0; at < kSlab * Format::kSize; at += kCacheLine)
+            __builtin_prefetch(ahead + at, 0, 2);
+        }
+        const Slab slab = Format::read_values(value, stride);
+        value += Format::kPerWord * stride;
+#pragma GCC unroll 4
+        for (int r = 0; r < kRows; ++r) {
+          const Ints weight =
+              splat(read<std::int32_t>(product.left + r * product.left_stride + word));
+          for (int v = 0; v < 2; ++v) sums[r][v] = Format::dot(sums[r][v], weight, slab[v]);
+        }
+      }
+#pragma GCC unroll 8
+      for (int s = 0; s < 2 * kRows; ++s)
+        write(results + s / 2 * product.results_stride + s % 2 * kLanes, sums[s / 2][s % 2]);
+    }
+  }
+}
+
+// A format's functions, so that the code around them is compiled once.
 struct RunKernels {
-  void (*score)(const RunProduct&);
-  void (*gather)(const RunProduct&);
+  using Kernel = void (*)(const RunProduct&);
+
+  template <class Format, int... kRow>
+  static constexpr RunKernels of(std::integer_sequence<int, kRow...>) {
+    return {{score_runs<Format, kRow + 1>...},
+            {gather_runs<Format, kRow + 1>...},
+            Format::round,
+            Format::finish,
+            Format::kUnit,
+            Format::kPerWord};
+  }
+
+  Kernel score[kRunRows];  // By the count of rows, less one.
+  Kernel gather[kRunRows];
+  float (*round)(float*, Range);
+  void (*finish)(float*, Index, float);
+  float unit;
+  Index tokens_per_word;
 };
 
-template <int kRows = kRunRows>
-RunKernels run_kernels(Type type, Index rows) {
-  if constexpr (kRows > 1) {
-    if (rows < kRows) return run_kernels<kRows - 1>(type, rows);
-  }
-  return with_element(type, [](auto element) {
-    using Element = decltype(element);
-    return RunKernels{score_run<Element, kRows>, gather_run<Element, kRows>};
+const RunKernels* run_kernels(Type type, Index size, bool may_round) {
+  return with_run_format(type, size, may_round, [](auto format) {
+    static constexpr auto kKernels =
+        RunKernels::of<decltype(format)>(std::make_integer_sequence<int, kRunRows>{});
+    return &kKernels;
   });
 }
 

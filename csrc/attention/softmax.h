@@ -2,7 +2,7 @@
 #pragma once
 
 #include "attention/mask.h"
-#include "attention/runs.h"
+#include "simd/tile.h"
 
 namespace qcompile {
 namespace {
@@ -38,12 +38,13 @@ struct Gathered {
     total += exp(splat(score - peak))[0];
   }
 
-  void merge(Gathered& other, Index width) {
-    const float higher = std::max(peak, other.peak);
-    raise_peak(higher, width);
-    other.raise_peak(higher, width);
-    total += other.total;
-    for (Index i = 0; i < width; ++i) values[i] += other.values[i];
+  // `other` has the same peak or a lower one.
+  QCOMPILE_INLINE void add(const Gathered& other, Index width) {
+    if (other.total == 0) return;
+    const Floats decay = exp(splat(other.peak - peak));
+    total += other.total * decay[0];
+    for (Index i = 0; i < width; i += kLanes)
+      write(values + i, fma(read<Floats>(other.values + i), decay, read<Floats>(values + i)));
   }
 
   QCOMPILE_INLINE void finish(Row output, bool nan_if_empty) const {
@@ -85,46 +86,71 @@ class ValuePanels {
   char* data_;
 };
 
+// Turns a query's sums for whole vectors of keys into masked scores, in place, and returns the
+// highest. `score(sums, key)` finishes one vector of the product. `scores` is indexed by key.
+template <class Score>
+QCOMPILE_INLINE float finish_scores(float* scores, Range keys, const MaskRow mask, float soft_cap,
+                                    Score score) {
+  Floats peaks = splat(-kInfinity);
+  const auto finish = [&](Range range, auto adjust) {
+    for (Index key = range.begin; key < range.end; key += kLanes) {
+      const Floats x = adjust(score(scores + key, key), key);
+      write(scores + key, x);
+      peaks = max(x, peaks);
+    }
+  };
+  const Range interior = soft_cap != 0 ? Range{keys.begin, keys.begin} : mask.interior(keys);
+  mask.specialize([&](auto apply) { finish(interior, apply); });
+  for (const Range edge : {Range{keys.begin, interior.begin}, Range{interior.end, keys.end}}) {
+    finish(edge, [&](Floats x, Index key) {
+      return mask.apply(soft_cap != 0 ? tanh(x / soft_cap) * soft_cap : x, key);
+    });
+  }
+  return max_lanes(peaks);
+}
+
+// Calls `store(key, weights)` for each vector of scores, and returns the sum of the weights. They
+// are added in order, so keys without weight change no bit of it.
+template <bool kPrecise, class Store>
+QCOMPILE_INLINE float exponentiate(const float* scores, Range keys, float peak, Store store) {
+  const float shift = peak == -kInfinity ? 0.f : peak;
+  Floats totals = {};
+  Index key = keys.begin;
+  const auto in_batches = [&](auto batch) {
+    constexpr int kCount = sizeof batch / sizeof(Floats);
+    for (; key + kCount * kLanes <= keys.end; key += kCount * kLanes) {
+      batch = exp2<kPrecise>(batch.of(
+          [&](int i) { return (read<Floats>(scores + key + i * kLanes) - shift) * kLog2E; }));
+#pragma GCC unroll 4
+      for (int i = 0; i < kCount; ++i) {
+        totals += batch[i];
+        store(key + i * kLanes, batch[i]);
+      }
+    }
+  };
+  in_batches(Batch<4>{});
+  in_batches(Batch<1>{});
+  return sum_lanes(totals);
+}
+
 template <class Dot>
 class SoftmaxTile {
  public:
   explicit SoftmaxTile(float soft_cap) : soft_cap_(soft_cap) {}
 
-  static constexpr int kRows = std::max(kTileRows, kRunRows);
-  alignas(kLine) float scores[kRows][kKeyChunk + kPanelWidth];
-  alignas(kLine) char weights[kRows][kKeyChunk * Dot::Element::kSize + kLine];
+  alignas(kLine) float scores[kTileRows][kKeyChunk + kPanelWidth];
+  alignas(kLine) char weights[kTileRows][kKeyChunk * Dot::Element::kSize + kLine];
 
-  // Turns one row of `scores`, which starts at `keys.begin`, into weights. `score(raw, key)`
-  // finishes the product that was left there. The weights take in `value_scales`, if there are any.
+  // Turns one row of `scores`, which starts at `keys.begin`, into weights.
   template <class Score>
   QCOMPILE_INLINE void weigh(Index row, Range keys, const MaskRow mask, Gathered& gathered,
-                             Index width, Score score, const float* value_scales = nullptr) {
-    float* const values = scores[row] - keys.begin;
-    Floats peaks = splat(gathered.peak);
-    const auto finish = [&](Range range, auto adjust) {
-      for (Index key = range.begin; key < range.end; key += kLanes) {
-        const Floats x = adjust(score(values + key, key), key);
-        write(values + key, x);
-        peaks = max(x, peaks);
-      }
-    };
-    const float cap = soft_cap_;
-    const Range interior = cap != 0 ? Range{keys.begin, keys.begin} : mask.interior(keys);
-    mask.specialize([&](auto apply) { finish(interior, apply); });
-    for (const Range edge : {Range{keys.begin, interior.begin}, Range{interior.end, keys.end}}) {
-      finish(edge, [&](Floats x, Index key) {
-        return mask.apply(cap != 0 ? tanh(x / cap) * cap : x, key);
-      });
-    }
-    gathered.raise_peak(max_lanes(peaks), width);
-
-    const float shift = gathered.peak == -kInfinity ? 0.f : gathered.peak;
-    Floats totals = {};
-    Index i = 0;
-    for (; i + 4 * kLanes <= keys.size(); i += 4 * kLanes)
-      totals += exponentiate<4>(row, i, shift, value_scales);
-    for (; i < keys.size(); i += kLanes) totals += exponentiate<1>(row, i, shift, value_scales);
-    gathered.total += sum_lanes(totals);
+                             Index width, Score score) {
+    using Element = typename Dot::Element;
+    const float peak = finish_scores(scores[row] - keys.begin, keys, mask, soft_cap_, score);
+    gathered.raise_peak(std::max(gathered.peak, peak), width);
+    gathered.total += exponentiate<Element::kSize == 4>(
+        scores[row], {0, keys.size()}, gathered.peak,
+        [to = weights[row]](Index key, Floats x) { Element::store(to + key * Element::kSize, x); });
   }
 
   // Adds the weighted values to `sums`, which has one row of `values.width` per query.
@@ -136,21 +162,6 @@ class SoftmaxTile {
   }
 
  private:
-  template <int kCount>
-  QCOMPILE_INLINE Floats exponentiate(Index row, Index first, float shift, const float* scales) {
-    using Element = typename Dot::Element;
-    const auto powers = exp2<Element::kSize == 4>(Batch<kCount>::of(
-        [&](int i) { return (read<Floats>(scores[row] + first + i * kLanes) - shift) * kLog2E; }));
-    Floats total = powers[0];
-    for (int i = 1; i < kCount; ++i) total += powers[i];
-    for (int i = 0; i < kCount; ++i) {
-      const Index key = first + i * kLanes;
-      Element::store(weights[row] + key * Element::kSize,
-                     scales ? powers[i] * read<Floats>(scales + key) : powers[i]);
-    }
-    return total;
-  }
-
   float soft_cap_;
 };
 

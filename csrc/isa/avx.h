@@ -21,6 +21,12 @@ QCOMPILE_INLINE Words load_shorts(const void* from) {
   return Words(_mm256_cvtepu16_epi32(read<__m128i>(from)));
 }
 
+// Each target adds `dot_shorts`, the product of pairs of int16.
+#define QCOMPILE_HAS_SHORT_DOT
+QCOMPILE_INLINE Shorts load_bytes_as_shorts(const void* from) {
+  return Shorts(_mm256_cvtepi8_epi16(read<__m128i>(from)));
+}
+
 QCOMPILE_INLINE __m128i narrow(__m256i x) {
   return _mm_packus_epi32(_mm256_castsi256_si128(x), _mm256_extracti128_si256(x, 1));
 }

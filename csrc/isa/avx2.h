@@ -14,7 +14,6 @@ constexpr bool kUnsignedLeft = false;
 // Bytes are multiplied into 16-bit lanes, a pair to each, and widening those takes a second
 // multiply. linear/short_sums.h saves most of them.
 #define QCOMPILE_HAS_SHORT_SUMS
-using Shorts = std::uint16_t __attribute__((vector_size(32)));
 
 // Saturates at the limits of int16.
 QCOMPILE_INLINE Shorts dot_pairs(Ints unsigned_bytes, Ints signed_bytes) {
@@ -41,6 +40,10 @@ QCOMPILE_INLINE unsigned sign_bits(Ints x) { return _mm256_movemask_ps(__m256(x)
 QCOMPILE_INLINE Ints in_order(Ints sum) {
   asm("" : "+x"(sum));
   return sum;
+}
+
+QCOMPILE_INLINE Ints dot_shorts(Ints sum, Ints left, Ints right) {
+  return in_order(sum + widen(Shorts(left), Shorts(right)));
 }
 
 // Moving the sign of one operand to the other keeps both within 127, and two such products fit.

@@ -22,6 +22,12 @@ QCOMPILE_INLINE Ints dot_bytes(Ints sum, Ints left, Ints right) {
   return sum;
 }
 
+#define QCOMPILE_HAS_SHORT_DOT
+QCOMPILE_INLINE Ints dot_shorts(Ints sum, Ints left, Ints right) {
+  asm("vpdpwssd %2, %1, %0" : "+v"(sum) : "v"(left), "v"(right));
+  return sum;
+}
+
 QCOMPILE_INLINE Floats fma(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c); }
 QCOMPILE_INLINE Floats max(Floats a, Floats b) { return _mm512_max_ps(a, b); }
 QCOMPILE_INLINE Floats min(Floats a, Floats b) { return _mm512_min_ps(a, b); }
@@ -29,6 +35,9 @@ QCOMPILE_INLINE Ints round_to_ints(Floats x) { return Ints(_mm512_cvtps_epi32(x)
 
 QCOMPILE_INLINE Ints load_bytes(const void* from) {
   return Ints(_mm512_cvtepi8_epi32(read<__m128i>(from)));
+}
+QCOMPILE_INLINE Shorts load_bytes_as_shorts(const void* from) {
+  return Shorts(_mm512_cvtepi8_epi16(read<__m256i>(from)));
 }
 QCOMPILE_INLINE Words load_shorts(const void* from) {
   return Words(_mm512_cvtepu16_epi32(read<__m256i>(from)));

@@ -19,5 +19,10 @@ QCOMPILE_INLINE Ints dot_bytes(Ints sum, Ints left, Ints right) {
   return sum;
 }
 
+QCOMPILE_INLINE Ints dot_shorts(Ints sum, Ints left, Ints right) {
+  asm("%{vex%} vpdpwssd %2, %1, %0" : "+x"(sum) : "x"(left), "x"(right));
+  return sum;
+}
+
 }  // namespace
 }  // namespace qcompile

@@ -27,6 +27,9 @@ QCOMPILE_INLINE Ints round_to_ints(Floats x) { return vcvtnq_s32_f32(x); }
 QCOMPILE_INLINE Ints load_bytes(const void* from) {
   return vmovl_s16(vget_low_s16(vmovl_s8(vcreate_s8(read<std::uint32_t>(from)))));
 }
+QCOMPILE_INLINE Shorts load_bytes_as_shorts(const void* from) {
+  return Shorts(vmovl_s8(read<int8x8_t>(from)));
+}
 QCOMPILE_INLINE Words load_shorts(const void* from) { return vmovl_u16(read<uint16x4_t>(from)); }
 QCOMPILE_INLINE void store_bytes(void* to, Ints x) {
   const int16x4_t shorts = vmovn_s32(x);

@@ -11,13 +11,13 @@ constexpr int kTileRows = 2;
 constexpr int kTilePanels = 1;
 constexpr bool kUnsignedLeft = false;
 
-using Shorts = std::int16_t __attribute__((vector_size(16)));
+using SignedShorts = std::int16_t __attribute__((vector_size(16)));
 using FourBytes = std::int8_t __attribute__((vector_size(4)));
 using FourShorts = std::uint16_t __attribute__((vector_size(8)));
 
 // Operands stay within 127, so two products fit in 16 bits.
 QCOMPILE_INLINE Ints dot_bytes(Ints sum, Ints left, Ints right) {
-  const Shorts a = Shorts(left), b = Shorts(right);
+  const SignedShorts a = SignedShorts(left), b = SignedShorts(right);
   const Ints pairs = Ints((a >> 8) * (b >> 8) + (a << 8 >> 8) * (b << 8 >> 8));
   return sum + (pairs >> 16) + (pairs << 16 >> 16);
 }

@@ -18,6 +18,12 @@ struct Range {
   Index end;
 
   Index size() const { return end - begin; }
+  Range shifted(Index by) const { return {begin + by, end + by}; }
+  Range within(Range other) const {
+    return {std::max(begin, other.begin), std::min(end, other.end)};
+  }
+  // The smallest range around this one whose ends are multiples of `step`.
+  Range aligned(Index step) const { return {begin / step * step, round_up(end, step)}; }
   Range part(Index index, Index count) const {
     return {begin + size() * index / count, begin + size() * (index + 1) / count};
   }

@@ -32,7 +32,7 @@ QCOMPILE_INLINE Vector shuffle(Vector a, Vector b) {
 #ifdef __clang__
   return __builtin_shufflevector(a, b, kLane...);
 #else
-  return __builtin_shuffle(a, b, Ints{kLane...});
+  return __builtin_shuffle(a, b, decltype(a < b){kLane...});
 #endif
 }
 
@@ -65,19 +65,32 @@ QCOMPILE_INLINE auto max_lanes(Vector x) {
 
 QCOMPILE_INLINE bool any(Ints mask) { return sum_lanes(mask) != 0; }
 
-template <int... kLane>
-QCOMPILE_INLINE Floats add_neighbours(Floats a, Floats b, std::integer_sequence<int, kLane...>) {
-  return shuffle<(2 * kLane)...>(a, b) + shuffle<(2 * kLane + 1)...>(a, b);
+// Takes every other run of kRun lanes, first from `a` and then from `b`. Runs of one lane stay
+// within their 128 bits, which makes that shuffle a single instruction.
+template <int kRun, int kFirst>
+constexpr int alternate_lane(int lane) {
+  constexpr int kBlock = kRun == 1 ? 4 : kLanes, kHalf = kBlock / 2;
+  const int place = lane % kHalf;
+  return lane % kBlock / kHalf * kLanes + lane / kBlock * kBlock +
+         (place / kRun * 2 + kFirst) * kRun + place % kRun;
 }
 
-// Lane i of the result is the sum of vectors[i], for a third of the cost of separate sums.
-template <int kCount = kLanes>
-QCOMPILE_INLINE Floats sum_each(const Floats* vectors) {
+template <int kRun, class Vector, int... kLane>
+QCOMPILE_INLINE Vector add_neighbours(Vector a, Vector b, std::integer_sequence<int, kLane...>) {
+  // Only the shuffle of floats takes two sources.
+  return Vector(shuffle<alternate_lane<kRun, 0>(kLane)...>(Floats(a), Floats(b))) +
+         Vector(shuffle<alternate_lane<kRun, 1>(kLane)...>(Floats(a), Floats(b)));
+}
+
+// Lane i of the result is the sum of vectors[i], for a third of the cost of separate sums. Every
+// lane adds in the same order.
+template <int kCount = kLanes, class Vector>
+QCOMPILE_INLINE Vector sum_each(const Vector* vectors) {
   if constexpr (kCount == 1) {
     return vectors[0];
   } else {
-    return add_neighbours(sum_each<kCount / 2>(vectors), sum_each<kCount / 2>(vectors + kCount / 2),
-                          EachLane{});
+    return add_neighbours<(kCount <= 4 ? 1 : 4)>(
+        sum_each<kCount / 2>(vectors), sum_each<kCount / 2>(vectors + kCount / 2), EachLane{});
   }
 }
 

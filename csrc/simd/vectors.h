@@ -16,6 +16,7 @@ constexpr int kLanes = QCOMPILE_LANES;
 using Floats = float __attribute__((vector_size(4 * kLanes)));
 using Ints = std::int32_t __attribute__((vector_size(4 * kLanes)));
 using Words = std::uint32_t __attribute__((vector_size(4 * kLanes)));
+using Shorts = std::uint16_t __attribute__((vector_size(4 * kLanes)));
 
 template <class To, class From>
 QCOMPILE_INLINE To bit_cast(From from) {

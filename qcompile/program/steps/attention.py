@@ -17,6 +17,9 @@ from .step import Filled, Step
 MOST_KEYS = 2**31 - 64
 """Native code counts keys in the lanes of int32 vectors."""
 
+LONGEST_CHAIN = 17
+"""Up to so many queries to a sequence, native attention gives each the bits that it gets alone."""
+
 
 @dataclass(frozen=True)
 class Heads:
