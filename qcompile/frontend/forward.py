@@ -129,6 +129,9 @@ class CompiledForward(StandIn):
     def may_trace_after_break(self) -> bool:
         return True
 
+    def steering(self) -> contextlib.AbstractContextManager[object]:
+        return contextlib.nullcontext()
+
     def untraced(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         return self.as_written(*args, **kwargs)
 

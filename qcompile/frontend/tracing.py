@@ -4,6 +4,7 @@ import builtins
 import threading
 import types
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import Any, Protocol
 
 from torch import Tensor
@@ -31,6 +32,9 @@ class Owner(Protocol):
 
     def may_trace_after_break(self) -> bool:
         """No graph fits a frame after a graph break. If this is false, that runs as Python."""
+
+    def steering(self) -> AbstractContextManager[object]:
+        """Surrounds the trace of each frame."""
 
     def untraced(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Runs the function as Python, but for its linear layers."""
@@ -114,6 +118,10 @@ class Traced:
                     self._lock.release()
 
     def _gate(self, frame: Any, compile_frame: Callable[[], Outcome]) -> None:
+        with self._owner.steering():
+            self._compile_frame(frame, compile_frame)
+
+    def _compile_frame(self, frame: Any, compile_frame: Callable[[], Outcome]) -> None:
         if frame.f_code is self._code:
             is_over_limit = self._compile_entry(dict(frame.f_locals), compile_frame).is_over_limit
         elif not self._owner.may_trace_after_break():
