@@ -20,6 +20,7 @@ from qcompile.program.steps.linear import Linear
 from qcompile.program.steps.norm import Norm
 
 WIDTH, LENGTH = 64, 60
+MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 DECODER = {"num_key_value_heads": 2, "head_dim": 16, "pad_token_id": 0}
 
 
@@ -236,6 +237,38 @@ def test_prefill_finishes_only_its_last_token(computed):
     model = qcompile.compile(tiny(transformers.LlamaForCausalLM, **DECODER))
     model.generate(torch.randint(3, 256, (2, LENGTH)), max_new_tokens=1)
     assert computed[4:9] == [2 * LENGTH, 2, 2, 2, 2]
+
+
+def test_the_count_of_last_tokens_may_vary_between_calls(computed):
+    model = Apply(
+        lambda m, x, mask, wanted: m.head(m.encoder(x, mask)[:, -len(wanted) :]),
+        encoder=encoder(lambda x, _: x),
+        head=nn.Linear(WIDTH, WIDTH),
+    )
+    fast, mask = compiled(model, dynamic=True), padding(LENGTH, 7, 50).flip(1)
+    for count in (2, 5):
+        fast(tokens(mask), mask, torch.empty(count))
+        assert computed[-3:] == [3 * count] * 3
+    assert qcompile.explain(model).graphs == 1
+
+
+def test_encode_skips_padding_unless_it_or_a_hook_reads_tokens(computed):
+    library = pytest.importorskip("sentence_transformers")
+    model = library.SentenceTransformer(MINILM, config_kwargs={"num_hidden_layers": 1})
+    texts = ["Berlin?", "Berlin has 3.5 million inhabitants, or so they say."]
+    expected = model.encode(texts, output_value=None)
+    mask = torch.stack([features["attention_mask"] for features in expected])
+    pooled = qcompile.compile(model).encode(texts, convert_to_tensor=True)
+    assert set(computed) == {int(mask.sum())}
+    for found, wanted, own in zip(
+        model.encode(texts, output_value=None), expected, pooled, strict=True
+    ):
+        assert error(found["token_embeddings"], wanted["token_embeddings"]) < 0.05
+        assert torch.equal(found["sentence_embedding"], own)
+    seen = []
+    model.register_forward_hook(lambda _, __, features: seen.extend(features))
+    model.encode(texts)
+    assert "token_embeddings" in seen
 
 
 def test_a_hook_gets_all_its_rows(computed):

@@ -14,6 +14,7 @@ from ..torch_internals.dynamo import unwrap
 from ..weights.calibrated import Calibration
 from ..weights.notes import forget_notes
 from ..weights.records import Record
+from .embedding import EmbeddingForward, embeds
 from .forward import CompiledForward, compiled_forward, has_matrices
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -63,6 +64,8 @@ def _remove_forwards(module: nn.Module) -> None:
 
 
 def _forward_type(module: nn.Module) -> type[CompiledForward]:
+    if embeds(module):
+        return EmbeddingForward
     if "transformers" not in sys.modules or not hasattr(module, "generate"):
         return CompiledForward
     from .generating import GeneratingForward, generates
