@@ -210,10 +210,15 @@ def logits(m, ids, mask):
     return m.model(ids, attention_mask=mask, use_cache=False).logits
 
 
+def pooled(m, ids, mask):
+    return mean(m.model(ids, mask)[0], mask)
+
+
 MODELS = [
     ("BertForSequenceClassification", {}, logits),
     ("ModernBertForSequenceClassification", {"pad_token_id": 0, "local_attention": 8}, logits),
-    ("MPNetModel", {}, lambda m, ids, mask: mean(m.model(ids, mask)[0], mask)),
+    ("MPNetModel", {}, pooled),
+    ("T5EncoderModel", {"d_kv": 16}, pooled),
     ("Qwen3ForSequenceClassification", DECODER, logits),
 ]
 

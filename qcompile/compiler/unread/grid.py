@@ -80,6 +80,15 @@ def varies_along(view: View, dim: int) -> bool:
     return view.shape[dim] != 1 and view.strides[dim] != 0
 
 
+def once_along(view: View, dim: int) -> View:
+    return view if varies_along(view, dim) else view.narrowed(dim, 0, 1)
+
+
+def distinct_rows(mask: View) -> View | None:
+    """An attention's mask as [sequences, rows, keys], without the rows that only repeat others."""
+    return once_along(once_along(mask, 1), 2).merged(1, 3)
+
+
 def _with_size(view: View, dim: int, size: Size) -> View | None:
     """Merges and splits the dimensions from `dim` on, so that the first of them has this size."""
     for end in range(dim, view.rank + 1):

@@ -11,7 +11,7 @@ from ...program.steps.reductions import Reduce
 from ...program.values import FLOATS, View
 from ...program.writer import Writer, regrouped, required
 from .demand import FAINT, HIDING, Demand, Masked, Part, Picked, Span, Visible
-from .grid import Grid, varies_along
+from .grid import Grid, distinct_rows, once_along, varies_along
 
 
 class MarkWriter(Writer):
@@ -81,8 +81,8 @@ class MarkWriter(Writer):
         return marks
 
     def _visible(self, mask: View) -> View:
-        along = next((dim for dim in (1, 2) if varies_along(mask, dim)), None)
-        best = self._highest(mask.permuted([0, along, 3])) if along else mask.permuted([0, 3])
+        rows = required(distinct_rows(mask))
+        best = self._highest(rows) if varies_along(rows, 1) else rows.permuted([0, 2])
         if mask.dtype is torch.bool:
             return best if best.is_dense_from(0) else self.copy(best)
         return self._test("eq", self._test("le", best, Real(HIDING)), Integer(0))
@@ -91,8 +91,8 @@ class MarkWriter(Writer):
         """For each sequence, as [sequences, 1]: whether a marked query is hidden from itself."""
         sequence, head, query, key = mask.strides
         own = replace(mask, shape=mask.shape[:3], strides=(sequence, head, query + key))
-        own = own if varies_along(own, 1) else own.narrowed(1, 0, 1)
-        hidden = self._test("le", own, Integer(0) if mask.dtype is torch.bool else Real(FAINT))
+        limit = Integer(0) if mask.dtype is torch.bool else Real(FAINT)
+        hidden = self._test("le", once_along(own, 1), limit)
         blind = self._test("minimum", hidden, marks.with_dimension(1))
         return self._highest(required(regrouped(blind, 1, 3)))
 

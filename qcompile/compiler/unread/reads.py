@@ -20,7 +20,7 @@ from ...program.steps.reductions import Reduce
 from ...program.steps.step import Step
 from ...program.values import Value, View
 from .demand import HIDING, Demand, Masked, Picked, Span, Visible, union
-from .grid import Grid, tokens_first, varies_along
+from .grid import Grid, distinct_rows, tokens_first, varies_along
 
 
 class Others(IntEnum):
@@ -178,9 +178,9 @@ class Reads:
 
 
 def _may_be_padding(mask: View) -> bool:
-    """Padding differs between sequences. A mask for each head and query is too large to search."""
-    by_sequence, by_head, by_query = (varies_along(mask, dim) for dim in range(3))
-    return by_sequence and not by_head if by_query else by_sequence or mask.shape[0] == 1
+    """Padding differs between sequences, and not between queries."""
+    is_alone = mask.shape[0] == 1 and not varies_along(mask, 2)
+    return (is_alone or varies_along(mask, 0)) and distinct_rows(mask) is not None
 
 
 def _window_has_diagonal(step: Attention) -> bool:
