@@ -1,5 +1,6 @@
 """Sizes that vary between calls: polynomials in a program's numbered symbols."""
 
+import functools
 import math
 from collections import Counter
 from collections.abc import Iterable, Sequence
@@ -17,12 +18,10 @@ class Polynomial:
     terms: tuple[Term, ...]
 
     def __add__(self, other: "Size") -> "Size":
-        return _collect([*self.terms, *terms_of(other)])
+        return _add(self, other)
 
     def __mul__(self, other: "Size") -> "Size":
-        if other == 1:
-            return self
-        return _collect((a[0] * b[0], *a[1:], *b[1:]) for a in self.terms for b in terms_of(other))
+        return _multiply(self, other)
 
     def __sub__(self, other: "Size") -> "Size":
         return self + other * -1
@@ -56,6 +55,17 @@ def _collect(terms: Iterable[Term]) -> Size:
     return Polynomial(kept) if any(term[1:] for term in kept) else sums[()]
 
 
+# Each layer of a model repeats the arithmetic of the one before.
+@functools.lru_cache(4096)
+def _add(a: Size, b: Size) -> Size:
+    return _collect([*terms_of(a), *terms_of(b)])
+
+
+@functools.lru_cache(4096)
+def _multiply(a: Size, b: Size) -> Size:
+    return _collect((x[0] * y[0], *x[1:], *y[1:]) for x in terms_of(a) for y in terms_of(b))
+
+
 def product(sizes: Iterable[Size]) -> Size:
     total: Size = 1
     for size in sizes:
@@ -63,6 +73,7 @@ def product(sizes: Iterable[Size]) -> Size:
     return total
 
 
+@functools.lru_cache(4096)
 def divide(size: Size, divisor: Size) -> Size | None:
     """The quotient, if it is exact for all values of the symbols."""
     if size == divisor:
