@@ -108,6 +108,33 @@ def test_a_large_column_is_not_taken_for_a_small_channel():
     assert balance[9] < 1.1 * balance.median()
 
 
+IRREGULAR = {
+    "read by few rows": lambda: torch.randn(1536, 16).sign() * 4 * (torch.rand(1536, 16) < 1 / 16),
+    "used as a bias": lambda: 0.8 + 0.6 * torch.randn(1536, 16),
+}
+
+
+@pytest.mark.parametrize("case", IRREGULAR)
+def test_large_channels_with_irregular_columns_of_ordinary_size_cost_less(case):
+    matrix, x, format = torch.randn(1536, 384), torch.randn(40, 384), format_for("int8")
+    matrix[:, ::24], x[:, ::24] = IRREGULAR[case](), 8 * x[:, ::24]
+    balanced, plain = (
+        error(product.linear(x, weight, None, "dynamic"), x @ matrix.T)
+        for weight in (
+            rounding.quantize(matrix, format),
+            format.code_type.round_rows(matrix, format),
+        )
+    )
+    assert balanced < 0.8 * plain
+
+
+@pytest.mark.parametrize("shape", [(384, 384), (100, 2000), (3, 384)])
+def test_a_weight_with_long_tails_everywhere_loses_little_by_its_balance(shape):
+    matrix, x = torch.distributions.StudentT(2).sample(shape), torch.randn(200, shape[1])
+    result = product.linear(x, rounding.quantize(matrix, format_for("int8")), None, "dynamic")
+    assert error_by_channel(result, x @ matrix.T) < 1.15 * ORDINARY_ERROR["int8"]
+
+
 @pytest.mark.parametrize("inputs", [64, 384, 1536])
 def test_a_rows_rounding_errors_cancel_on_the_inputs_mean(inputs):
     matrix = torch.randn(500, inputs)

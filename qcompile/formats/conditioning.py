@@ -29,6 +29,9 @@ _EXTREME_SPREAD = 2.0
 _LEAST_BALANCE = 1 / 8
 """Short of that spread. A row outside the sample may be large where the others are small."""
 
+_LEAST_REGULARITY = 1 / 2
+"""It is only a hint. Where it misleads, a column's squared size grows at most 4 times."""
+
 
 class Conditioning(NamedTuple):
     balance: Tensor
@@ -91,10 +94,14 @@ def choose_conditioning(weight: Tensor, rounds_finely: bool) -> Conditioning | N
     weight = weight.detach()
     sample = weight[:: len(weight) // _SAMPLE_ROWS | 1].to("cpu", torch.float64, copy=True)
     directions, rows = _dominant_directions(_make_unit_rows(sample))
-    energies = rows.square_().sum(0)
-    energies /= energies.mean()
+    sizes, regularity = _column_statistics(rows)
+    # Training shrinks the column of a large input channel, but a large column says little.
+    balance = torch.minimum(sizes, sizes.sqrt())
+    if rounds_finely and len(rows) >= _SAMPLE_ROWS // 2:
+        balance *= regularity.clamp_min(_LEAST_REGULARITY)
+    balance.clamp_max_(1)
     # One for equal columns, and the more the further some fall short. NaN if all are zero.
-    unevenness = float(energies.clamp_max(1).pow(-2).mean())
+    unevenness = float(balance.pow(-4).mean())
     is_uneven = unevenness > _least_unevenness(len(weight), weight.shape[1], rounds_finely)
     if not is_uneven and not len(directions):
         return None
@@ -102,16 +109,27 @@ def choose_conditioning(weight: Tensor, rounds_finely: bool) -> Conditioning | N
     chosen = Conditioning(ones, directions.to(weight.device), _loadings(weight, directions))
     if not is_uneven:
         return chosen
-    if energies.reciprocal().mean().sqrt() > _EXTREME_SPREAD:
+    if sizes.pow(-2).mean().sqrt() > _EXTREME_SPREAD:
         balance = _column_sizes(weight, chosen)
     else:
-        # Training shrinks the column of a large input channel, but a large column says little.
-        balance = energies.sqrt().clamp(_LEAST_BALANCE, 1)
+        balance = balance.clamp_min(_LEAST_BALANCE)
     return chosen._replace(balance=(balance / balance.max().clamp_min(1e-300)).to(ones))
 
 
+def _column_statistics(rows: Tensor) -> tuple[Tensor, Tensor]:
+    """Each column's size and regularity, both one for a typical column. Overwrites the rows.
+
+    A column is irregular if its energy lies in few rows, or in their mean. Whatever its size, it
+    then tends to meet a large input channel, which few outputs read, or all of them as a bias.
+    """
+    means, magnitudes, energies = rows.mean(0), rows.abs_().mean(0), rows.square_().mean(0)
+    regularity = magnitudes / energies.sqrt() * (1 - means.square() / energies)
+    regularity /= regularity.nanmedian()
+    return (energies / energies.mean()).sqrt(), regularity.nan_to_num(1, 1)
+
+
 def _least_unevenness(out_features: int, in_features: int, rounds_finely: bool) -> float:
-    """From where a balance is worth its time. A sample of equal columns has about 1.13.
+    """From where a balance is worth its time. A sample of equal columns has about 1.16.
 
     A balanced layer cannot share its rounded input with others, which costs a small layer most.
     One that narrows is seldom among such others.
@@ -119,7 +137,7 @@ def _least_unevenness(out_features: int, in_features: int, rounds_finely: bool) 
     if not rounds_finely:
         return 4
     cost = 2**15 if in_features > 2 * out_features else 2**17
-    return min(1.25 + cost / (out_features * in_features), 4)
+    return min(1.3 + cost / (out_features * in_features), 4)
 
 
 def _make_unit_rows(rows: Tensor, least: float = 1e-300) -> Tensor:
