@@ -8,6 +8,7 @@ from .duplicates import merge_duplicates
 from .finders import norms, rotaries
 from .finders.activations import find_activations
 from .finders.attention import find_attention
+from .finders.convolutions import find_convolutions
 from .finders.experts import find_experts
 from .finders.linears import find_linears
 from .graph.effects import Effects
@@ -39,4 +40,5 @@ def canonicalize(graph: Graph) -> None:
     split_merged_heads(graph, effects)
     find_attention(graph, effects)
     merge_duplicates(graph, effects)
+    find_convolutions(graph, effects)
     simplify(graph)

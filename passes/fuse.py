@@ -6,6 +6,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from torch.fx import Graph, Node
 
+from .epilogues import fuse_epilogues
 from .finders.linears import product_of
 from .graph import nodes
 from .graph.editing import emit, erase_unused, sole_user, substitute
@@ -26,9 +27,10 @@ class _Grown(NamedTuple):
 def fuse(graph: Graph, teams: Mapping[Node, Team]) -> dict[Node, Team]:
     """Makes each linear node in `teams` part of a `fused_linear`, only ever with its own team.
 
-    Returns each fused node's team.
+    Returns each fused node's team. A convolution in `teams` takes in what follows it.
     """
     effects = Effects(graph)
+    fuse_epilogues(graph, teams, effects)
     fused = {}
     for first in graph.find_nodes(op="call_function", target=nodes.linear):
         if first in teams and not first.meta.get("erased"):

@@ -5,36 +5,45 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch.fx import Graph, Node
 
 from .graph.effects import written
 from .graph.spellings import call, is_in_place, overwrites_temporary, spelled_call
+from .graph.twins import is_channels_last
 from .graph.values import dtype, is_contiguous, is_tensor, storage
 
-_FUNCTIONS: dict[str, Callable[..., Any]] = {
+ELEMENTWISE: dict[str, Callable[..., Any]] = {
     "add": operator.add,
     "sub": operator.sub,
     "mul": operator.mul,
     "div": operator.truediv,
-    "masked_fill": torch.masked_fill,
+    "pow": operator.pow,
     "clamp": torch.clamp,
+    **{name: getattr(torch, name) for name in ("sigmoid", "tanh", "sqrt", "rsqrt")},
+    **{name: getattr(F, name) for name in ("relu", "relu6", "leaky_relu", "silu")},
+    **{name: getattr(F, name) for name in ("hardswish", "hardsigmoid")},
 }
+"""By canonical name. Each lays its result out as its first operand."""
+
+_FUNCTIONS = ELEMENTWISE | {"masked_fill": torch.masked_fill}
 
 
 def make_out_of_place(graph: Graph) -> None:
     converted = set[Node]()
     for node in filter(is_in_place, graph.nodes):
         name, args = spelled_call(node)
-        if name not in _FUNCTIONS or node.meta["writes"] != [0] or overwrites_temporary(node):
+        if name not in _FUNCTIONS or node.meta["writes"] != [0]:
             continue
         target = args[0]
         others = [x for x in args[1:] if is_tensor(x) and dtype(x) is not torch.bool]
         promotes = any(dtype(x) is not dtype(target) for x in others)
-        is_new = target in converted or _is_new(target)
+        is_new = target in converted or _is_new(target) or overwrites_temporary(node)
+        keeps_layout = is_contiguous(target) or (name in ELEMENTWISE and is_channels_last(target))
         readers = [user for user in target.users if user < node]
         if (
             is_new
-            and is_contiguous(target)
+            and keeps_layout
             and not promotes
             and all(_only_reads(x, target) for x in readers)
         ):

@@ -8,7 +8,7 @@ from torch import nn
 import qcompile
 
 
-def test_convolutions_count_against_coverage_and_are_listed():
+def test_convolutions_in_float_count_against_coverage_and_are_listed():
     def forward(m, x):
         return m.head(m.depthwise(m.stem(x).flatten(2)).mT)
 
@@ -17,9 +17,9 @@ def test_convolutions_count_against_coverage_and_are_listed():
     model(torch.randn(1, 12, 8, 8))
     report = qcompile.explain(model)
     assert report.coverage == 0.5
-    assert [(site.name, site.kernel) for site in report.sites if site.kind == "convolution"] == [
-        ("stem", None),
-        ("depthwise", None),
+    assert [(site.name, site.format) for site in report.sites if site.kind == "convolution"] == [
+        ("stem", "float"),
+        ("depthwise", "float"),
     ]
 
 

@@ -57,6 +57,14 @@ def moe_call(calls):
     return call
 
 
+def convolution_call(calls):
+    conv, norms = torch.nn.Conv2d, (torch.nn.BatchNorm2d(64), torch.nn.GroupNorm(2, 64))
+    layers = conv(3, 32, 3, 2), torch.nn.MaxPool2d(2, 1, 1), conv(32, 64, (2, 3), padding=1), *norms
+    model = torch.nn.Sequential(*layers, conv(64, 64, 3, groups=64)).eval()
+    qcompile.compile(model, activation_scheme="none")(torch.randn(2, 3, 9, 12))
+    return calls[-1]
+
+
 def test_sizes_are_polynomials():
     a, b = symbol(0), symbol(1)
     assert (a + 1) * (a - 1) - a * a == -1
@@ -67,18 +75,23 @@ def test_sizes_are_polynomials():
     assert divide(a * a + 1, a + 1) is None
 
 
-def test_a_program_survives_json_and_its_reference_agrees(calls):
-    program, constants, arguments, (result,) = moe_call(calls)
+@pytest.mark.parametrize(
+    ("call", "weight"),
+    [(moe_call, "model.layers.1.input_layernorm.weight"), (convolution_call, "3.running_var")],
+)
+def test_a_program_survives_json_and_its_reference_agrees(calls, call, weight):
+    program, constants, arguments, (result,) = call(calls)
     read = from_plain(json.loads(json.dumps(to_plain(program))), Program)
     assert (read.symbols, read.values, read.body) == (program.symbols, program.values, program.body)
     assert Checked(read).check_sizes(tuple(arguments[0]))
-    assert "model.layers.1.input_layernorm.weight" in [x.path for x in read.having("weight")]
+    assert weight in [x.path for x in read.having("weight")]
     assert error(result, REFERENCE.load(read)(constants)(*arguments)[0]) < 1e-3
 
 
-def test_no_damaged_program_reaches_native_code_unchecked(calls):
+@pytest.mark.parametrize("call", [moe_call, convolution_call])
+def test_no_damaged_program_reaches_native_code_unchecked(calls, call):
     """Under `make test-sanitizers`, reading out of bounds ends the process."""
-    program, constants, (sizes, inputs, weights), (result,) = moe_call(calls)
+    program, constants, (sizes, inputs, weights), (result,) = call(calls)
     blob, held = Constants(), []
     values = [*program.having("weight"), *program.having("constant")]
     for tensor, value in zip([*weights, *constants], values, strict=True):
@@ -101,6 +114,7 @@ def test_no_damaged_program_reaches_native_code_unchecked(calls):
 
 def test_every_kind_of_step_has_a_native_form_that_the_tests_reach(calls):
     moe_call(calls)
+    convolution_call(calls)
     model = qcompile.compile(tiny(transformers.LlamaForCausalLM, num_hidden_layers=1))
     model.generate(torch.randint(256, (1, 5)), max_new_tokens=2)
     model(torch.randint(256, (1, 5)))

@@ -3,6 +3,7 @@
 // Every token goes through the same arithmetic however many there are and whoever runs it.
 #pragma once
 
+#include "convolution/batch_norm.h"
 #include "linear/column_blocks.h"
 
 namespace qcompile {
@@ -54,6 +55,8 @@ void run_columns(const Branch& branch, Range panels, Ahead ahead, const Quantize
                                      columns);
   const bool gated = gate.has_value(), has_residual = branch.residual.has_value();
   const Activation activation = branch.activation;
+  const TileNorm<kTileVectors> normalize(branch, columns.begin, frame);
+  const bool rectified = branch.rectified;
 
   for (Index g = 0; g < input.group_count; ++g) {
     const Range tokens = input.groups[g].tokens;
@@ -69,11 +72,12 @@ void run_columns(const Branch& branch, Range panels, Ahead ahead, const Quantize
         if constexpr (kDirections) return add_directions(rounded, version, t, panels);
         return rounded;
       };
-      TileRow y = activate(activation, result(product, product_input));
+      TileRow y = activate(activation, normalize(result(product, product_input)));
       if (gated)
         y = TileRow::of(
             [&, factor = result(*gate, gate_input)](int v) { return y[v] * factor[v]; });
       if (has_residual) y = TileRow::of([&](int v) { return y[v] + residual[t].at(v * kLanes); });
+      if (rectified) y = activate(Activation::relu, y);
 #pragma GCC unroll 8
       for (int v = 0; v < kTileVectors; ++v) output[t].set(v * kLanes, y[v]);
       row += input.row_counts[t];
@@ -108,7 +112,7 @@ class LinearShare {
     Index count = 0;
     for (const Branch& branch : step.branches) count += panel_count(branch);
     const Team& team = frame.team;
-    all_tokens_ = WantedRows::count(step.wanted, step.input, frame);
+    all_tokens_ = WantedRows::count(step.wanted, step.branches.front().output, frame);
     const int parts = token_parts(all_tokens_, count * kPanelWidth, team.size);
     tokens_ = Range{0, all_tokens_}.part(team.index % parts, parts);
     panels_ = Range{0, count}.part(team.index / parts, team.size / parts);

@@ -1,6 +1,7 @@
 // The input of a linear step: norm, rotation and rounding in one pass over each row.
 #pragma once
 
+#include "convolution/patches.h"
 #include "linear/grouped_panels.h"
 #include "linear/int8_panels.h"
 #include "linear/short_sums.h"
@@ -83,6 +84,7 @@ class QuantizedTokens {
           grouped ? RowQuads() : RowQuads(2 * capacity, depth, panels, workspace)};
     });
     if (step.norm) normalize_.emplace(*step.norm, step.inputs, frame, workspace);
+    if (step.patches) patches_.emplace(*step.patches, step.input, frame);
   }
 
   void quantize(Range range, bool store_normed) {
@@ -124,12 +126,14 @@ class QuantizedTokens {
 
  private:
   void prefetch_token(Index token, bool store_normed) const {
+    if (patches_) return;
     frame_.row(step_.input, token).prefetch();
     if (store_normed) frame_.row(*step_.normed, token).prefetch();
   }
 
   // Gives `depth` floats.
   const float* read_token(Index token, bool store_normed) const {
+    if (patches_) return patches_->read(token, {0, frame_[step_.input].shape[3]}, depth, values_);
     const Row input = frame_.row(step_.input, token);
     if (!normalize_ && input.type == Type::float32 && input.size == depth)
       return reinterpret_cast<const float*>(input.data);
@@ -194,6 +198,7 @@ class QuantizedTokens {
   Index version_count_ = 0;
   const Version* shared_ = nullptr;
   std::optional<Normalizer> normalize_;
+  std::optional<PatchReader> patches_;
 };
 
 }  // namespace

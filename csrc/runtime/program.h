@@ -2,6 +2,8 @@
 #pragma once
 
 #include "attention/attend.h"
+#include "convolution/channel_norm.h"
+#include "convolution/float_convolution.h"
 #include "linear/experts.h"
 #include "linear/float_linear.h"
 #include "rows/elementwise.h"

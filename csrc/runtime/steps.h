@@ -70,6 +70,15 @@ struct Product {
   QCOMPILE_FIELDS(Product, weight, bias)
 };
 
+struct BatchNorm {
+  float epsilon;
+  std::optional<View> mean;
+  std::optional<View> variance;
+  std::optional<View> weight;
+  std::optional<View> bias;
+  QCOMPILE_FIELDS(BatchNorm, epsilon, mean, variance, weight, bias)
+};
+
 struct Branch {
   Product product;
   Activation activation;
@@ -77,7 +86,27 @@ struct Branch {
   std::optional<View> residual;
   View output;
   Index outputs;
-  QCOMPILE_FIELDS(Branch, product, activation, gate, residual, output, outputs)
+  std::optional<BatchNorm> batch_norm = {};
+  bool rectified = false;
+  QCOMPILE_FIELDS(Branch, product, activation, gate, residual, output, outputs, batch_norm,
+                  rectified)
+};
+
+// Along one dimension of an image.
+struct Taps {
+  Index count;
+  Index stride;
+  Index dilation;
+  Index before;  // The padding.
+  QCOMPILE_FIELDS(Taps, count, stride, dilation, before)
+};
+
+struct Patches {
+  Taps rows;
+  Taps columns;
+  Size height;  // Of the result, as is the width.
+  Size width;
+  QCOMPILE_FIELDS(Patches, rows, columns, height, width)
 };
 
 struct Linear {
@@ -91,7 +120,9 @@ struct Linear {
   // is the only value that grouped formats heed.
   float wide_peak;
   std::optional<View> wanted = {};
-  QCOMPILE_FIELDS(Linear, input, inputs, norm, normed, branches, format, wide_peak, wanted)
+  // With these the step is a convolution: the input has images, and each patch is a token.
+  std::optional<Patches> patches = {};
+  QCOMPILE_FIELDS(Linear, input, inputs, norm, normed, branches, format, wide_peak, wanted, patches)
 };
 
 struct Experts {
@@ -109,6 +140,33 @@ struct FloatLinear {
   Product product;
   View output;
   QCOMPILE_FIELDS(FloatLinear, input, product, output)
+};
+
+struct FloatConvolution {
+  View input;
+  Patches patches;
+  Index groups;
+  Branch branch;
+  QCOMPILE_FIELDS(FloatConvolution, input, patches, groups, branch)
+};
+
+QCOMPILE_ENUM(Pooled, max, mean, mean_with_padding)
+
+struct Pooling {
+  Pooled pool;
+  View input;
+  Patches patches;
+  View output;
+  QCOMPILE_FIELDS(Pooling, pool, input, patches, output)
+};
+
+struct ChannelNorm {
+  View input;
+  BatchNorm norm;
+  Index groups;
+  Activation activation;
+  View output;
+  QCOMPILE_FIELDS(ChannelNorm, input, norm, groups, activation, output)
 };
 
 struct Heads {
@@ -265,8 +323,8 @@ struct Histogram {
   QCOMPILE_FIELDS(Histogram, input, low, high, output)
 };
 
-using Step =
-    std::variant<Linear, Experts, FloatLinear, Attention, Rotary, Append, Norm, Elementwise,
-                 Positions, Gather, Scatter, Clear, Reduce, Scan, Sort, Histogram>;
+using Step = std::variant<Linear, Experts, FloatLinear, Attention, Rotary, Append, Norm,
+                          Elementwise, Positions, Gather, Scatter, Clear, Reduce, Scan, Sort,
+                          Histogram, FloatConvolution, Pooling, ChannelNorm>;
 
 }  // namespace qcompile

@@ -8,13 +8,17 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from .patches import convolve, pool
+from .sites import BatchNorm as BatchNorm
 from .sites import Branch as Branch
+from .sites import Epilogue as Epilogue
 from .sites import Heads as Heads
 from .sites import Norm as Norm
 from .sites import Pages as Pages
 from .sites import Product as Product
 from .sites import Scores as Scores
 from .sites import Stored as Stored
+from .sites import Taps as Taps
 
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "relu": F.relu,
@@ -74,6 +78,37 @@ def fused_linear(x: Tensor, spec: Norm | None, branches: Sequence[Branch]) -> li
             y = y + branch.residual
         results.append(y.to(branch.dtype).contiguous())
     return results if spec is None else [*results, x]
+
+
+def convolution(
+    x: Tensor, product: Product, taps: Sequence[Taps], groups: int, epilogue: Epilogue
+) -> Tensor:
+    """Channels are last in the input and the result, as in the next two nodes."""
+    y = convolve(x, product, taps, groups)
+    y = y if epilogue.batch_norm is None else channel_norm(y, epilogue.batch_norm)
+    y = y if epilogue.activation is None else activation(y, epilogue.activation)
+    y = y if epilogue.residual is None else y + epilogue.residual
+    return (y.relu() if epilogue.rectified else y).contiguous()
+
+
+def pooling(x: Tensor, taps: Sequence[Taps], kind: str) -> Tensor:
+    """`kind` is `max`, `mean` or `mean_with_padding`."""
+    return pool(x, taps, kind).contiguous()
+
+
+def channel_norm(x: Tensor, spec: BatchNorm, groups: int = 0, then: str | None = None) -> Tensor:
+    """Batch norm or, with `groups`, group norm. `then` names an activation."""
+    epsilon, *vectors = spec
+    mean, variance, weight, bias = (None if v is None else v.float() for v in vectors)
+    y = x.float().movedim(-1, 1)
+    if groups:
+        y = torch.group_norm(y.contiguous(), groups, weight, bias, epsilon)
+    else:
+        mean = y.new_zeros(y.shape[1]) if mean is None else mean
+        variance = y.new_ones(y.shape[1]) if variance is None else variance
+        y = torch.batch_norm(y, weight, bias, mean, variance, False, 0.0, epsilon, False)
+    y = y if then is None else activation(y, then)
+    return y.movedim(1, -1).to(x.dtype).contiguous()
 
 
 def rotary(heads: Heads, dtype: torch.dtype) -> Tensor:
@@ -154,4 +189,5 @@ def _softmax(products: Tensor, scores: Scores) -> Tensor:
 
 CANONICAL = frozenset(
     {activation, norm, norm_with_residual, linear, experts, fused_linear, rotary, attention}
+    | {convolution, pooling, channel_norm}
 )

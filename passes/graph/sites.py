@@ -29,6 +29,12 @@ class LinearSite:
     """Whether the model holds the weight as packed bytes, and has no float one."""
     experts: int = 0
     """How many such weights are stacked, each for its own run of rows. Zero for a plain layer."""
+    groups: int = 0
+    """Of a convolution's channels, and zero for any other layer. `in_features` counts the numbers
+    in one group's patch."""
+    is_depthwise: bool = False
+    why_float: str | None = None
+    """What the graph shows against rounding this convolution."""
 
 
 @dataclass(frozen=True)
@@ -93,6 +99,39 @@ class Branch(NamedTuple):
     activation: str | None = None
     gate: Product | None = None
     residual: Value = None
+
+
+class Taps(NamedTuple):
+    """Where a convolution or a pooling reads along one dimension, and the padding at its ends."""
+
+    count: int  # type: ignore[assignment]
+    stride: int = 1
+    dilation: int = 1
+    before: int = 0
+    after: int = 0
+
+    @property
+    def span(self) -> int:
+        return (self.count - 1) * self.dilation + 1
+
+
+class BatchNorm(NamedTuple):
+    """`(x - mean) / sqrt(variance + epsilon) * weight + bias`, of which any part may be absent."""
+
+    epsilon: float = 0.0
+    mean: Value = None
+    variance: Value = None
+    weight: Value = None
+    bias: Value = None
+
+
+class Epilogue(NamedTuple):
+    """`activation(batch_norm(convolution)) + residual`, and then ReLU if `rectified`."""
+
+    batch_norm: BatchNorm | None = None
+    activation: str | None = None
+    residual: Value = None
+    rectified: bool = False
 
 
 class Heads(NamedTuple):

@@ -7,6 +7,7 @@ call that does not fit the signature (`alpha=2`, `out=`) is not understood, and 
 
 import operator
 from collections.abc import Callable
+from types import BuiltinFunctionType
 from typing import Any, NamedTuple
 
 import torch
@@ -71,6 +72,52 @@ def _rectifier(input: Any, inplace: bool = False) -> tuple[Any, ...]:
     return (input,)
 
 
+def _convolving(
+    input: Any, weight: Any, bias: Any = None,
+    stride: Any = 1, padding: Any = 0, dilation: Any = 1, groups: Any = 1,
+) -> tuple[Any, ...]:  # fmt: skip
+    return input, weight, bias, stride, padding, dilation, groups
+
+
+def _batch_norm(
+    input: Any, running_mean: Any, running_var: Any, weight: Any = None, bias: Any = None,
+    training: Any = False, momentum: Any = 0.1, eps: Any = 1e-5, cudnn_enabled: Any = None,
+) -> tuple[Any, ...]:  # fmt: skip
+    """The groups, epsilon, mean, variance, weight and bias. ATen has the statistics last."""
+    if training is not False:
+        raise TypeError("only fixed statistics are understood")
+    statistics, affine = (running_mean, running_var), (weight, bias)
+    return input, 0, eps, *(statistics + affine if cudnn_enabled is None else affine + statistics)
+
+
+def _group_norm(
+    input: Any, num_groups: Any, weight: Any = None, bias: Any = None,
+    eps: Any = 1e-5, cudnn_enabled: Any = True,
+) -> tuple[Any, ...]:  # fmt: skip
+    return input, num_groups, eps, None, None, weight, bias
+
+
+def _max_pool(
+    input: Any, kernel_size: Any, stride: Any = None, padding: Any = 0, dilation: Any = 1,
+    ceil_mode: Any = False, return_indices: Any = False,
+) -> tuple[Any, ...]:  # fmt: skip
+    return input, kernel_size, stride or kernel_size, dilation, padding, ceil_mode, False
+
+
+def _mean_pool(
+    input: Any, kernel_size: Any, stride: Any = None, padding: Any = 0,
+    ceil_mode: Any = False, count_include_pad: Any = True, divisor_override: Any = None,
+) -> tuple[Any, ...]:  # fmt: skip
+    if divisor_override is not None:
+        raise TypeError("only a mean is understood")
+    return input, kernel_size, stride or kernel_size, 1, padding, ceil_mode, count_include_pad
+
+
+def _with_rank(rank: int, order: Callable[..., tuple[Any, ...]]) -> Callable[..., tuple[Any, ...]]:
+    """Adds how many dimensions a pooling runs along."""
+    return lambda *args, **kwargs: (*order(*args, **kwargs), rank)
+
+
 _UNARY = ("neg", "abs", "exp", "erf", "tanh", "sigmoid", "sqrt", "rsqrt", "cos", "sin")
 _READERS = ("cache_read", "causal_mask", "quantized_linear", "quantized_experts", "dequantize")
 _GROUPED_FALLBACK = "transformers.grouped_mm_fallback"
@@ -93,7 +140,17 @@ _ROWS: list[tuple[str, str, Callable[..., tuple[Any, ...]]]] = [
     ("clamp", "clamp_min", lambda input, min: (input, min, None)),
     ("clamp", "clamp_max", lambda input, max: (input, None, max)),
     ("relu", "relu relu_", _rectifier),
-    ("silu", "silu silu_", _rectifier),
+    *[(n, f"{n} {n}_", _rectifier) for n in ("silu", "relu6", "hardswish", "hardsigmoid")],
+    (
+        "leaky_relu",
+        "leaky_relu leaky_relu_",
+        lambda input, negative_slope=0.01, inplace=False: (input, negative_slope),
+    ),
+    (
+        "clamp",
+        "hardtanh hardtanh_",
+        lambda input, min_val=-1.0, max_val=1.0, inplace=False: (input, min_val, max_val),
+    ),
     ("gelu", "gelu", lambda input, approximate="none": (input, approximate)),
     ("mean", "mean", lambda input, dim, keepdim=False: (input, dim, keepdim)),
     *[(name, name, _reducing) for name in ("sum", "amax", "max", "argmax")],
@@ -146,6 +203,13 @@ _ROWS: list[tuple[str, str, Callable[..., tuple[Any, ...]]]] = [
         f"grouped_mm _grouped_mm {_GROUPED_FALLBACK}",
         lambda input, mat2, offs, bias=None, out_dtype=None: (input, mat2, offs, bias),
     ),
+    ("convolution", "conv1d conv2d", _convolving),
+    ("channel_norm", "batch_norm", _batch_norm),
+    ("channel_norm", "group_norm", _group_norm),
+    *[("max_pool", f"max_pool{n}d", _with_rank(n, _max_pool)) for n in (1, 2)],
+    *[("mean_pool", f"avg_pool{n}d", _with_rank(n, _mean_pool)) for n in (1, 2)],
+    *[("adaptive_mean", f"adaptive_avg_pool{n}d", _with_rank(n, _first)) for n in (1, 2)],
+    ("pad", "pad", lambda input, pad, mode="constant", value=None: (input, pad, mode, value)),
     ("einsum", "einsum", lambda equation, *operands: (equation, *operands)),
     (
         "layer_norm",
@@ -187,6 +251,9 @@ def spelling(node: Node) -> str | None:
     if (packet := getattr(target, "overloadpacket", target)) and hasattr(packet, "overloads"):
         return str(packet).removeprefix("aten.")
     name = getattr(target, "__name__", "")
+    # Dynamo opens some functions, such as `pad`, down to a builtin of the same name.
+    if isinstance(target, BuiltinFunctionType) and str(target.__module__).startswith("torch."):
+        target = getattr(torch.nn.functional, name, target)
     return name if any(getattr(space, name, None) is target for space in _NAMESPACES) else None
 
 

@@ -13,6 +13,7 @@ from ..kernels.quantized import PackedKernel
 from ..kernels.registry import all_kernels, describe
 from ..kernels.selection import ALL, SKIPPED, Route, check_kernel_names, select
 from ..passes.finders.attention import attention_site, nearest_weight
+from ..passes.finders.convolutions import convolution_site
 from ..passes.finders.experts import stack_of
 from ..passes.finders.linears import WeightView, linear_site, parameter_of, product_of, weight_view
 from ..passes.graph import nodes
@@ -127,6 +128,10 @@ class Planner:
                 node,
                 linear_site(node),
             )
+        if node.target is nodes.convolution:
+            parameter, by_taps, layer = convolution_site(node)
+            device = example(node).device
+            return Place("convolution", self._index(parameter), by_taps, device, node, layer)
         if (site := node.meta.get("experts")) is not None:
             parameter, view = stack_of(node)
             return Place("linear", self._index(parameter), view, example(node).device, node, site)
@@ -160,7 +165,8 @@ class Planner:
         assert place.view is not None
         constant.meta |= {"constant": index, "path": self.paths[place.weight]}
         if isinstance(kernel, PackedKernel) and place.node is not None:
-            shape = *place.view.shape[:-2], *packing.packed_shape(kernel.layout)
+            stack = place.view.shape[:-2] if place.kind == "linear" else ()
+            shape = *stack, *packing.packed_shape(kernel.layout)
             constant.meta["example_value"] = example(place.node).new_empty(
                 shape, dtype=packing.DTYPE
             )

@@ -14,6 +14,7 @@ from ..passes.graph.values import example, is_tensor
 from ..program.records import views
 from ..program.steps.step import Step
 from ..program.values import ProgramError, require
+from .convolutions import WRITERS
 from .operands import GraphWriter
 from .rules import RULES, arithmetic, results_of
 
@@ -47,6 +48,9 @@ def translate(
 
 def _write(writer: GraphWriter, node: Node, kernel: BaseKernel | None) -> None:
     name, args = call(node)
+    if node.target in WRITERS:
+        WRITERS[node.target](writer, node, kernel)
+        return
     if kernel is not None:
         _write_site(writer, node, kernel, *writer.operands(node.args))
         return

@@ -25,7 +25,9 @@ def mark_writes(graph: Graph) -> None:
             node.meta["writes"] = list(tensors)
             continue
         node.meta["writes"] = [i for i, x in tensors.items() if storage(x) in log.storages]
-        node.meta["reshapes"] = log.reshaped_by
+        # A call may reshape a tensor that it made itself, as adaptive pooling does.
+        names = (log.reshaped.get(storage(x)) for x in tensors.values())
+        node.meta["reshapes"] = next(filter(None, names), None)
 
 
 def _may_write(node: Node) -> bool:

@@ -127,7 +127,7 @@ def _lower(
 def _packing_route(place: Place, route: Route) -> Route:
     """Whichever kernel this machine would use, the program holds the format's own bytes."""
     kernel, site = route.kernel, place.site
-    if not isinstance(site, LinearSite):
+    if not isinstance(site, LinearSite) or (kernel and kernel.kind == "convolution"):
         return route
     # Experts whose count of rows depends on the data can be no step, and have no operator.
     is_ragged = (
@@ -166,8 +166,8 @@ def _packed(
 
 
 def _round(weight: Tensor, layout: Layout) -> Tensor:
-    if weight.dim() == 2:
-        return round_and_pack(weight, layout)
+    if weight.dim() != 3:
+        return round_and_pack(weight.flatten(1), layout)
     return torch.stack([round_and_pack(expert, layout) for expert in weight])
 
 

@@ -51,6 +51,7 @@ class BaseKernel:
     """Each option that the kernel reads, and the value of it that the kernel implements."""
     layout_version: int = 1
     """To be raised whenever a constant's bytes or the results change."""
+    takes_convolutions: bool = False
 
     @property
     def provider(self) -> Provider | None:
@@ -157,6 +158,10 @@ def refuse_to_quantize(site: LinearSite) -> Refusal | None:
     if site.stored:
         return refuse_dtype(site)
     shape = f"{site.out_features} x {site.in_features}"
+    if site.groups > 1:
+        return Refusal(f"a {'depthwise' if site.is_depthwise else 'grouped'} layer stays in float")
+    if site.why_float is not None:
+        return Refusal(site.why_float)
     if site.low_rank:
         return Refusal(f"a low-rank adapter ({shape}) stays in float")
     # Below this, rounding the input and making the call cost more than the product saves.

@@ -71,6 +71,8 @@ class QuantizedKernel(Kernel):
         return Rounding(str(self.layout.format), self.activation_scheme)  # type: ignore[arg-type]
 
     def prepare(self, weight: Tensor) -> Any:
+        """A convolution's weight comes as [outputs, rows, columns, inputs]."""
+        weight = weight.flatten(1) if weight.dim() == 4 else weight
         return self.adopt(weight) if self.stored else self.round_to_nearest(weight)
 
     def round_to_nearest(self, weight: Tensor) -> Any:

@@ -43,6 +43,8 @@ def select(site: Site, config: Config, device: Device, kernels: Sequence[BaseKer
     role = "experts" if isinstance(site, LinearSite) and site.experts else site.kind
     if role == "experts":
         candidates = [k for k in candidates if isinstance(k, Kernel) and k.takes_experts]
+    if isinstance(site, LinearSite) and site.groups:
+        role, candidates = "convolution", [k for k in kernels if k.takes_convolutions]
     if not candidates:
         return Route(None, {ALL: f"there is no {role} kernel for {device.type} devices"})
     # Kernels that `kernels` leaves out come first, so that the report has their reason.
@@ -88,9 +90,9 @@ def _with_format(site: LinearSite, config: Config) -> tuple[LinearSite, Config]:
     elif config.weight_dtype == "float":
         return site, config
     else:
-        format = choose_format(
-            config.weight_dtype, config.group_size, site.in_features, site.is_output_layer
-        )
+        # A convolution is bound by compute, so fewer bits would only cost accuracy.
+        wanted = "int8" if site.groups else config.weight_dtype
+        format = choose_format(wanted, config.group_size, site.in_features, site.is_output_layer)
     if (weight_dtype := format.code_type.weight_dtype) != config.weight_dtype:
         config = config.with_options(weight_dtype=weight_dtype)
     return replace(site, format=str(format)), config

@@ -16,13 +16,14 @@ from .records import rebuild, views
 from .repeats import roll
 from .sizes import Size, evaluate, terms_of
 from .steps.attention import Append, Attention, DenseKeys, Heads, Masking, Pages, Rotary, Window
+from .steps.convolution import ChannelNorm, Convolution, FloatConvolution
 from .steps.elementwise import Elementwise, Operand
 from .steps.linear import Branch, Experts, FloatLinear, Linear, Product, Rounding
 from .steps.norm import Norm, Normalization
 from .steps.step import Step
 from .values import FLOATS, ProgramError, Role, Value, View, dense_strides
 
-_FUSED = (Linear, Attention, Norm, Rotary)
+_FUSED = (Linear, Attention, Norm, Rotary, Convolution, FloatConvolution, ChannelNorm)
 """These stand for several operators, and so do not round each result to 16 bits as torch would."""
 
 

@@ -46,7 +46,7 @@ def explain(model: Any) -> Report:
 
     quantized: Counter[object] = Counter()
     for (weight, kind, _), site in sites.items():
-        if kind == "linear":
+        if kind != "attention":
             quantized[weight] += (
                 math.prod(site.shape) if site.kernel and site.format != "float" else 0
             )
@@ -55,10 +55,13 @@ def explain(model: Any) -> Report:
         for weight, tensor in tensors.items()
         if weight in quantized or naming.is_weight_matrix(model, names[weight][0], tensor)
     }
+    # A weight that is computed from several tensors has one site for all of them.
+    convolutions = {site.name for site in sites.values() if site.kind == "convolution"}
     unseen = [
         _unseen(model, names[weight][0], matrices[weight], records)
         for weight in matrices
         if weight not in quantized
+        and naming.site_name("convolution", names[weight][0]) not in convolutions
     ]
     sizes = {weight: _size(model, names[weight][0], tensor) for weight, tensor in matrices.items()}
     total = sum(sizes.values())
@@ -99,10 +102,13 @@ def _site(
     place, route = record.planner.places[index], record.plan.routes[index]
     shape: tuple[int, ...] = ()
     before = 0
-    if place.kind == "linear" and weight is not None:
+    if place.kind != "attention" and weight is not None:
         shape = tuple(weight.shape) if place.view is None else place.view.shape
         before = math.prod(shape) * weight.element_size()
-    if isinstance(site := place.site, LinearSite):
+    if place.kind == "convolution" and place.view is not None and weight is not None:
+        outputs, *taps, inputs = shape
+        shape = outputs, inputs, *taps[-max(weight.dim() - 2, 1) :]
+    elif place.kind == "linear" and isinstance(site := place.site, LinearSite):
         shape = *[site.experts] * (site.experts > 0), site.out_features, site.in_features
     error, norm = (sum(pair[i] for pair in errors) for i in (0, 1))
     return Site(
@@ -120,11 +126,11 @@ def _site(
 
 def _unseen(model: nn.Module, name: str, weight: Tensor, records: list[Record]) -> Site:
     kind, reason = "linear", "no graph has seen it used as a linear layer's weight"
+    if naming.is_convolution(model, name, weight):
+        kind, reason = "convolution", "no graph has seen it in a plain 1-D or 2-D convolution"
     for record in records:
         if record.planner.reason_to_leave and any(used is weight for used in record.weights):
             reason = record.planner.reason_to_leave
-    if naming.is_convolution(model, name, weight):
-        kind, reason = "convolution", "no kernel takes convolutions"
     name, size = naming.site_name("linear", name), weight.nbytes
     return Site(name, kind, None, {ALL: reason}, "float", tuple(weight.shape), size, size)
 

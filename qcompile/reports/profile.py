@@ -17,6 +17,7 @@ from ..messages import table
 from ..program.records import views
 from ..program.sizes import evaluate, product
 from ..program.steps.attention import Append, Attention, Pages
+from ..program.steps.convolution import Convolution
 from ..program.steps.indexing import Gather
 from ..program.steps.linear import Experts, Linear
 from ..program.steps.step import Step
@@ -81,7 +82,7 @@ def _bytes(step: Step, symbols: Sequence[int]) -> float:
 
 
 def _least_seconds(step: Step, symbols: Sequence[int], roofs: Roofs) -> float:
-    rate = roofs.int8 if isinstance(step, Linear | Experts) else roofs.bfloat16
+    rate = roofs.int8 if isinstance(step, Linear | Experts | Convolution) else roofs.bfloat16
     return max(
         2 * evaluate(step.multiplications(), symbols) / rate,
         _bytes(step, symbols) / roofs.bandwidth,

@@ -33,10 +33,19 @@ class Site:
 
     @property
     def reason(self) -> str:
-        """Why it stayed as written, or fell back to another provider."""
+        """Why it stayed as written or in float, or fell back to another provider."""
+        if self.kind == "convolution" and self.format == "float":
+            return self._why_not_rounded()
         provider = (self.kernel or "").partition("_")[0]
         reasons = [why for name, why in self.rejected.items() if name.partition("_")[0] != provider]
         return reasons[-1] if reasons else ""
+
+    def _why_not_rounded(self) -> str:
+        """Each instruction set has a float kernel and a quantized one, which was asked first."""
+        if self.kernel is None:
+            return next(reversed(self.rejected.values()), "")
+        isa = self.kernel.rpartition("float_")[2]
+        return next((why for name, why in self.rejected.items() if name.endswith(isa)), "")
 
 
 @dataclass(frozen=True)
@@ -91,7 +100,7 @@ class Report:
     def suggested_options(self) -> dict[str, Any]:
         """After an audit, the options that mend each error that stands out, at the least cost."""
         noisy = self._noisy()
-        skip = self._skipping([site for site in noisy if site.kind == "linear"])
+        skip = self._skipping([site for site in noisy if site.kind != "attention"])
         options: dict[str, Any] = {"skip": skip} if skip else {}
         for site in noisy:
             if site.kind == "attention" and site.format == "int8":

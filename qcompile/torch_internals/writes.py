@@ -16,11 +16,12 @@ class WriteLog(TorchDispatchMode):
     def __init__(self) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self.storages: set[object] = set()
-        self.reshaped_by: str | None = None
+        self.reshaped: dict[object, str] = {}
+        """By storage, the name of the operator."""
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if torch.Tag.inplace_view in func.tags and func is not torch.ops.aten.lift_fresh.default:
-            self.reshaped_by = func.overloadpacket.__name__
+            self.reshaped[args[0].untyped_storage()] = func.overloadpacket.__name__
             return args[0]
         names = [argument.name for argument in func._schema.arguments]
         given = dict(zip(names, args, strict=False)) | (kwargs or {})

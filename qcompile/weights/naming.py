@@ -35,8 +35,8 @@ def tensor_names(model: nn.Module) -> dict[int, list[str]]:
 
 def site_name(kind: str, weight_name: str) -> str:
     """A layer is named for the module that holds its weight, and attention for the one above."""
-    layer = re.sub(r"(^|\.)weight$", "", weight_name)
-    return layer if kind == "linear" else layer.rpartition(".")[0]
+    layer = re.sub(r"(^|\.)(weight|parametrizations\.weight\.original\d*)$", "", weight_name)
+    return layer.rpartition(".")[0] if kind == "attention" else layer
 
 
 def matches(path: str, glob: str) -> bool:
@@ -45,7 +45,7 @@ def matches(path: str, glob: str) -> bool:
 
 
 def is_skipped(kind: str, weight_names: Iterable[str], globs: Iterable[str]) -> bool:
-    paths = [name if kind == "linear" else site_name(kind, name) for name in weight_names]
+    paths = [site_name(kind, name) if kind == "attention" else name for name in weight_names]
     return any(matches(path, glob) for glob in globs for path in paths)
 
 

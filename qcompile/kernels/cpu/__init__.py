@@ -7,6 +7,7 @@ from ...formats.uint4 import Uint4
 from ...formats.uint8 import Uint8
 from ..quantized import SCHEMES
 from .attention import NativeAttention
+from .convolution import NativeFloatConvolution
 from .linear import NativeLinear
 
 CODE_TYPES = (Int8(), Uint4(), Uint8(), Fp8())
@@ -20,4 +21,5 @@ KERNELS = [
         for isa in INSTRUCTION_SETS
     ),
     *(NativeAttention(isa, dtype) for dtype in ("int8", "float") for isa in INSTRUCTION_SETS),
+    *map(NativeFloatConvolution, INSTRUCTION_SETS),
 ]

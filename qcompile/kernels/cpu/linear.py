@@ -39,7 +39,7 @@ class NativeLinear(PackedKernel, NativeKernel):
     def __init__(self, isa: str, code_type: CodeType, activation_scheme: str) -> None:
         super().__init__(f"cpu_{{}}_{isa}", code_type, activation_scheme)
         self.isa = isa
-        self.converts_rows = code_type == Int8()
+        self.converts_rows = self.takes_convolutions = code_type == Int8()
 
     def round_to_nearest(self, weight: Tensor) -> Tensor:
         format, matrices = self.layout.format, weight if weight.dim() == 3 else weight[None]

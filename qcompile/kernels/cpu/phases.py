@@ -1,5 +1,6 @@
 """Cuts a program into phases, within which each thread can take its own sequences."""
 
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -8,6 +9,7 @@ from ...program.prologue import split_prologue
 from ...program.records import results, views
 from ...program.sizes import Size, divide
 from ...program.steps.attention import Attention
+from ...program.steps.convolution import Convolution, FloatConvolution
 from ...program.steps.linear import Linear
 from ...program.steps.step import Step
 from ...program.values import Value, View
@@ -22,6 +24,9 @@ class Phase(NamedTuple):
     def tokens(self) -> Size:
         """Zero if there is no gain in separating them."""
         rows = (step.input.shape[0] for step in self.steps if isinstance(step, Linear))
+        # Images shrink from layer to layer, and a block must repay reading the largest weight.
+        if (layers := _convolutions(self.steps)) and self.is_separable and self.wanted is None:
+            return max(layers, key=_weight_size).branch.output.shape[0]
         return next(rows, 0) if self.is_separable else 0
 
     @property
@@ -34,9 +39,18 @@ class Phase(NamedTuple):
         return None if marks.value in written else marks
 
 
+def _convolutions(steps: Sequence[Step]) -> list[Convolution | FloatConvolution]:
+    return [step for step in steps if isinstance(step, Convolution | FloatConvolution)]
+
+
+def _weight_size(step: Convolution | FloatConvolution) -> int:
+    return math.prod(n for n in step.branch.product.weight.shape if isinstance(n, int))
+
+
 def count_sequences(steps: Sequence[Step]) -> Size:
-    """Without attention, each token is a sequence."""
+    """Without attention or convolutions, each token is a sequence."""
     sizes = [step.output.shape[0] for step in steps if isinstance(step, Attention)]
+    sizes += [step.input.shape[0] for step in _convolutions(steps)]
     sizes += [step.input.shape[0] for step in steps if isinstance(step, Linear)]
     return next(iter(sizes), 1)
 

@@ -2,6 +2,7 @@
 
 # JSON names a kind, which is looked up among the subclasses of `Step`.
 from . import attention as attention
+from . import convolution as convolution
 from . import elementwise as elementwise
 from . import indexing as indexing
 from . import linear as linear

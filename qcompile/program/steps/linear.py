@@ -14,7 +14,7 @@ from ...formats.table import parse_format
 from ...passes.graph.nodes import ACTIVATIONS
 from ..sizes import Size
 from ..values import ProgramError, Result, Table, View, Wanted, expect, require
-from .norm import Normalization
+from .norm import BatchNorm, Normalization
 from .step import Filled, Step
 
 
@@ -58,6 +58,14 @@ class Rounding:
         return Layout(parse_format(self.format), outputs, inputs)
 
 
+def check_activation(name: str) -> None:
+    require(name in ("none", *ACTIVATIONS), f"there is no activation {name!r}")
+
+
+def activate(x: Tensor, name: str) -> Tensor:
+    return x if name == "none" else ACTIVATIONS[name](x)
+
+
 @dataclass(frozen=True)
 class Product:
     weight: Table
@@ -66,13 +74,32 @@ class Product:
 
 @dataclass(frozen=True)
 class Branch:
-    """`output = activation(product) * gate + residual`."""
+    """`output = activation(batch_norm(product)) * gate + residual`, then ReLU if `rectified`."""
 
     product: Product
     output: Result
     activation: str = "none"
     gate: Product | None = None
     residual: View | None = None
+    batch_norm: BatchNorm | None = None
+    rectified: bool = False
+
+    def check(self, rows: Size) -> None:
+        """All but the weights."""
+        expect("a result", self.output, [rows, None])
+        expect("the residual", self.residual, self.output.shape)
+        check_activation(self.activation)
+        for factor in filter(None, (self.product, self.gate)):
+            expect("the bias", factor.bias, self.output.shape[1:])
+        if self.batch_norm is not None:
+            self.batch_norm.check(self.output.shape[1])
+
+    def finish(self: Filled, y: Tensor, gate: Tensor | None = None) -> None:
+        """Writes the result, given the products."""
+        y = activate(y if self.batch_norm is None else self.batch_norm.apply(y), self.activation)
+        y = y if gate is None else y * gate
+        y = y if self.residual is None else y + self.residual
+        self.output.copy_(y.relu() if self.rectified else y)
 
     def native_fields(self) -> dict[str, Any]:
         return {"outputs": self.output.shape[1]}
@@ -99,29 +126,23 @@ class Linear(Step):
         expect("the normalized input", self.normed, self.input.shape)
         expect("the wanted rows", self.wanted, [rows], [torch.bool])
         for branch in self.branches:
-            expect("a result", branch.output, [rows, None])
-            expect("the residual", branch.residual, branch.output.shape)
-            name, outputs = branch.activation, branch.output.shape[1]
-            require(name in ("none", *ACTIVATIONS), f"there is no activation {name!r}")
+            branch.check(rows)
             for factor in filter(None, (branch.product, branch.gate)):
-                self.rounding.check(factor.weight, outputs, inputs)
-                expect("the bias", factor.bias, [outputs])
+                self.rounding.check(factor.weight, branch.output.shape[1], inputs)
 
     def compute(self: Filled) -> None:
         x = self.input if self.norm is None else self.norm.apply(self.input)
         if self.normed is not None:
             self.normed.copy_(x)
         for branch in self.branches:
-            y, *gates = (
+            products = (
                 self.rounding.multiply(x, factor.weight, factor.bias, branch.output.shape[1])
                 for factor in filter(None, (branch.product, branch.gate))
             )
-            y = y if branch.activation == "none" else ACTIVATIONS[branch.activation](y)
-            y = y * gates[0] if gates else y
-            branch.output.copy_(y if branch.residual is None else y + branch.residual)
+            branch.finish(*products)
 
     def native_fields(self) -> dict[str, Any]:
-        return self.rounding.described(self.input.shape[1])
+        return self.rounding.described(self.input.shape[1]) | {"patches": None}
 
     def multiplications(self) -> Size:
         outputs = sum(b.output.shape[1] * (1 if b.gate is None else 2) for b in self.branches)

@@ -1,4 +1,4 @@
-"""LayerNorm and RMSNorm."""
+"""LayerNorm, RMSNorm and batch norm."""
 
 from dataclasses import dataclass
 
@@ -27,6 +27,24 @@ class Normalization:
 
     def apply(self: Filled, x: Tensor) -> Tensor:
         return nodes.norm(x, nodes.Norm(dtype=torch.float32, **vars(self)))
+
+
+@dataclass(frozen=True)
+class BatchNorm:
+    """With fixed statistics, and channels last. An absent vector changes nothing."""
+
+    epsilon: float
+    mean: Table | None
+    variance: Table | None
+    weight: Table | None
+    bias: Table | None
+
+    def check(self, channels: Size) -> None:
+        for vector in (self.mean, self.variance, self.weight, self.bias):
+            expect("a batch norm's vector", vector, [channels])
+
+    def apply(self: Filled, x: Tensor, groups: int = 0) -> Tensor:
+        return nodes.channel_norm(x.float(), nodes.BatchNorm(**vars(self)), groups)
 
 
 @dataclass(frozen=True)
