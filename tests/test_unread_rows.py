@@ -7,7 +7,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 import transformers
-from support import Apply, as_written, compiled, error, programs, tiny
+from support import Apply, as_written, compiled, error, tiny
 from torch import nn
 
 import qcompile
@@ -289,7 +289,7 @@ def test_a_sequence_has_the_same_bits_in_any_batch_and_on_any_threads():
     model, mask = encoder(mean), padding(*[LENGTH, 20, 9, 41, 33, 7, 58] * 3)
     fast, x, threads = compiled(model, dynamic=True), tokens(mask), torch.get_num_threads()
     expected = fast(x, mask)
-    assert any(getattr(step, "wanted", None) for step in programs(model)[0].steps)
+    assert "skip unread rows" in str(qcompile.explain(model))
     assert torch.equal(fast(x[1:3, :20].clone(), mask[1:3, :20].clone()), expected[1:3])
     try:
         # With many threads, there are too few tokens for each to take whole sequences.

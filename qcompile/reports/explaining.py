@@ -83,6 +83,7 @@ def _outlines(records: list[Record]) -> list[Graph]:
         Graph(
             len(programs), sum(len(program.steps) for program in programs), list(calls[0]),
             [name for names in calls[1:-1] for name in names], list(calls[-1]),
+            sum(step.skips_rows for program in programs for step in program.steps),
         )
         for programs, calls in outlines
         if programs

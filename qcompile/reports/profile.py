@@ -104,13 +104,17 @@ def profile(call: Callable[[], object], rounds: int = 9) -> list[Row]:
     calls, roofs = [_time_steps(call) for _ in range(rounds)], measure_roofs()
     median = statistics.median_low(total for total, _ in calls)
     log = next(log for total, log in calls if total == median)
-    kinds: dict[str, list[tuple[float, float]]] = defaultdict(list)
-    for step, symbols, seconds in log:
-        kinds[type(step).__name__].append((seconds, _least_seconds(step, symbols, roofs)))
-    rows = [
-        Row(kind, len(pairs), *(1e3 * sum(column) for column in zip(*pairs, strict=True)))
-        for kind, pairs in kinds.items()
-    ]
+    kinds: dict[tuple[str, bool], list[Timing]] = defaultdict(list)
+    for timing in log:
+        kinds[type(timing[0]).__name__, timing[0].skips_rows].append(timing)
+    rows = []
+    for (kind, skips_rows), steps in kinds.items():
+        ms = 1e3 * sum(seconds for *_, seconds in steps)
+        if skips_rows:
+            rows.append(Row(f"{kind}, some rows", len(steps), ms, None))
+        else:
+            least = sum(_least_seconds(step, symbols, roofs) for step, symbols, _ in steps)
+            rows.append(Row(kind, len(steps), ms, 1e3 * least))
     rows.append(Row(OUTSIDE, 0, 1e3 * median - sum(row.ms for row in rows), None))
     return sorted(rows, key=lambda row: -row.ms)
 

@@ -59,9 +59,13 @@ class Graph:
     between: list[str]
     after: list[str]
     """These three name the operators that run as written around the programs."""
+    skipping: int = 0
+    """How many steps leave out the rows that no output depends on."""
 
     def __str__(self) -> str:
         text = f"{_counted(self.programs, 'native program')} of {_counted(self.steps, 'step')}"
+        if self.skipping:
+            text += f", of which {self.skipping} skip unread rows"
         for where in ("between", "before", "after"):
             if counts := Counter(getattr(self, where)):
                 names = (name if n == 1 else f"{name} x{n}" for name, n in counts.items())

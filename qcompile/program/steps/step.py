@@ -17,6 +17,11 @@ class Step:
     by_rows: ClassVar[bool] = True
     """Whether any run of rows can be computed from the same run of its inputs' rows alone."""
 
+    @property
+    def skips_rows(self) -> bool:
+        """Whether a mask decides which rows it computes, so that its sizes only bound its work."""
+        return getattr(self, "wanted", None) is not None
+
     def check(self) -> None:
         """Raises ProgramError unless the views' shapes, types and strides fit each other."""
         raise NotImplementedError
