@@ -64,6 +64,7 @@ OPERATIONS = {
         torch.cat([x, x[:, :2]], 1),
         torch.stack([n, n + 1], -1),
         x.repeat_interleave(2, 1),
+        x[:, :1].repeat(2, 1, 4, 1),
         torch.cat([x, n]),
     ],
     "lookups": lambda x, n: [

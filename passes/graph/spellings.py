@@ -186,6 +186,7 @@ _ROWS: list[tuple[str, str, Callable[..., tuple[Any, ...]]]] = [
     ("reshape", "view reshape view_as reshape_as flatten unflatten squeeze unsqueeze", _first),
     ("reshape", "alias", _first),
     ("expand", "expand expand_as", _first),
+    ("repeat", "repeat", _first),
     ("repeat_interleave", "repeat_interleave", lambda input, repeats, dim: (input, repeats, dim)),
     ("transpose", "transpose swapaxes permute movedim t numpy_T", _first),
     ("slice", "narrow select slice split chunk unbind split_with_sizes", _first),

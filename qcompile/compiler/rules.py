@@ -128,6 +128,12 @@ def _join(stacks: bool, writer: GraphWriter, node: Node, parts: Any, dim: Any) -
             start += part.shape[dim]
 
 
+def _repeat(writer: GraphWriter, node: Node, x: Any) -> None:
+    """Only where that is a broadcast."""
+    output = writer.result(node)
+    writer.copy(writer.view(x).expanded(output.shape), output)
+
+
 def _repeat_interleave(writer: GraphWriter, node: Node, x: Any, repeats: Any, dim: Any) -> None:
     require(isinstance(repeats, int), "the repeats are no fixed number")
     source = writer.view(x)
@@ -277,6 +283,7 @@ RULES: dict[str, Callable[..., None]] = {
     **dict.fromkeys(("copy", "cast", "reshape"), _copy),
     "cat": partial(_join, False),
     "stack": partial(_join, True),
+    "repeat": _repeat,
     "repeat_interleave": _repeat_interleave,
     "embedding": lambda writer, node, ids, table: _index_select(writer, node, table, 0, ids),
     **dict.fromkeys(("getitem", "index"), _index),
