@@ -12,6 +12,7 @@ from torch import Tensor
 
 from ...program.program import Program
 from ...program.provider import REFERENCE, Bound, Loaded, allocator, laid_out
+from ...program.sizes import terms_of
 from ...program.steps.step import Step
 from ...program.values import Value, View
 from ...torch_internals.tensors import address
@@ -45,7 +46,11 @@ class _Executable:
         self._strided = [(i, value) for i, value in inputs if not _is_contiguous(value)]
         kinds: dict[Value, int] = {}
         self._outputs = [kinds.setdefault(value, len(kinds)) for value in program.having("output")]
-        self._allocators = functools.lru_cache(16)(functools.partial(_allocators, list(kinds)))
+        # A paged cache's length changes with each token, but no output's shape depends on it.
+        self._sizing = sorted({symbol for value in kinds for symbol in _symbols_of(value)})
+        self._allocators = functools.lru_cache(32)(
+            functools.partial(_allocators, list(kinds), self._sizing)
+        )
 
     def bind(self, constants: Sequence[Tensor]) -> Bound:
         return functools.partial(
@@ -56,11 +61,13 @@ class _Executable:
         self, constants: Sequence[Tensor], resolved: bytes,
         symbols: Sequence[int], inputs: Sequence[Tensor], weights: Sequence[Tensor],
     ) -> list[Tensor]:  # fmt: skip
-        tensors, allocators, log = list(inputs), self._allocators(*symbols), timings.get()
-        for i in self._contiguous:
-            tensors[i] = tensors[i].contiguous()
+        tensors, log = list(inputs), timings.get()
+        contiguous = map(Tensor.contiguous, map(inputs.__getitem__, self._contiguous))
+        for i, tensor in zip(self._contiguous, contiguous, strict=True):
+            tensors[i] = tensor
         for i, value in self._strided:
             tensors[i] = laid_out(tensors[i], value, symbols)
+        allocators = self._allocators(*map(symbols.__getitem__, self._sizing))
         outputs = [allocators[kind]() for kind in self._outputs]
         is_main_thread = threading.get_ident() == threading.main_thread().ident
         seconds = self._execute(
@@ -78,5 +85,16 @@ def _is_contiguous(value: Value) -> bool:
     return View(0, value.dtype, value.shape, value.strides).is_dense_from(0)
 
 
-def _allocators(values: Sequence[Value], *symbols: int) -> list[Callable[[], Tensor]]:
+def _symbols_of(value: Value) -> list[int]:
+    sizes = *value.shape, *value.strides
+    return [symbol for size in sizes for term in terms_of(size) for symbol in term[1:]]
+
+
+def _allocators(
+    values: Sequence[Value], places: Sequence[int], *sizes: int
+) -> list[Callable[[], Tensor]]:
+    """`sizes` are those of the symbols at `places`."""
+    symbols = [0] * (max(places, default=0) + 1)
+    for place, size in zip(places, sizes, strict=True):
+        symbols[place] = size
     return [allocator(value, symbols, _CPU) for value in values]
