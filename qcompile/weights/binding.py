@@ -1,6 +1,7 @@
 """Supplies a graph's constants on each call, since Dynamo shares a graph between instances."""
 
 import functools
+import math
 import weakref
 from collections.abc import Callable, Mapping, Sequence
 from contextvars import ContextVar
@@ -19,7 +20,8 @@ from ..torch_internals.tensors import (
 )
 from .calibrated import Calibration, calibrations
 from .notes import set_note
-from .polling import Seal, picker, poll
+from .polling import Polled, Seal, picker, poll
+from .progress import with_progress
 from .records import Record, clock
 from .roles import roles_of
 from .store import fold
@@ -69,13 +71,18 @@ class _Binding:
         return sealed[1] if self._sealed is sealed else None
 
     def update(
-        self, weights: Sequence[Tensor], aliases: Sequence[Tensor], model: nn.Module | None
+        self,
+        weights: Sequence[Tensor],
+        aliases: Sequence[Tensor],
+        model: nn.Module | None,
+        is_first: bool = False,
     ) -> list[Any]:
+        """`is_first` is false for any later weights of a graph, which are an update."""
         planner, plan = self.record.planner, self.record.plan
         self.release()
         polled = poll(weights, aliases, self._folded)
         entries = []
-        for index in plan.folds:
+        for index in with_progress(self._unpacked(polled)) if is_first else plan.folds:
             place, kernel = planner.places[index], plan.routes[index].kernel
             assert isinstance(kernel, Kernel)
             assert place.weight is not None
@@ -95,6 +102,17 @@ class _Binding:
             exposed = sum(watch.is_exposed for watch in watches)
             set_note(model, "watch", _EXPOSED.format(exposed) if exposed else None)
         return arguments
+
+    def _unpacked(self, polled: Mapping[int, Polled]) -> dict[int, int]:
+        """For each place to fold, its number of weights unless another graph has packed them."""
+        sizes = {}
+        for index in self.record.plan.folds:
+            place = self.record.planner.places[index]
+            assert place.weight is not None
+            assert place.view is not None
+            is_packed = bool(polled[place.weight].watch.constants)
+            sizes[index] = 0 if is_packed else math.prod(place.view.shape)
+        return sizes
 
 
 class Binder:
@@ -119,6 +137,7 @@ class Binder:
         self._attributes = planner.captured.attributes
         self._pick_weights = picker(planner.weights)
         self._bindings: dict[_Key, _Binding] = {}
+        self._has_bound = False
         forget_real_tensors(map(example, planner.captured.graph.find_nodes(op="placeholder")))
 
     def __call__(self, *args: Any) -> Any:
@@ -162,7 +181,8 @@ class Binder:
             roles = roles_of(self._planner, weights, model)
             record = Record(self._planner, self._plans(roles), weights, model)
             binding = _Binding(record, roles, calibrations(weights, model))
-            arguments = binding.update(weights, aliases, model)
+            arguments = binding.update(weights, aliases, model, is_first=not self._has_bound)
+            self._has_bound = True
             drop = functools.partial(_drop, weakref.ref(self), key)
             binding.references = [weakref.ref(storage, drop) for storage in storages]
             self._bindings[key] = binding
