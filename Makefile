@@ -67,12 +67,13 @@ bench: .venv/.built
 	$(BIN)/pip install -q --no-build-isolation -e '.[dev]'
 	touch $@
 
-# These two ask for another torch, and peft stops working once it finds them. So they are kept apart.
+# Some of these ask for another torch, and peft changes its ways once it finds them.
+# So they are kept apart.
 .venv/.owners: .venv/.built
 	$(BIN)/pip install -q compressed-tensors datasets defuser device-smi logbar pypcre threadpoolctl \
-	  tokenicer torchao zstandard protobuf requests
+	  tokenicer torchao zstandard protobuf requests py-cpuinfo
 	$(BIN)/pip install -q --no-deps --no-build-isolation --upgrade --target build/owners \
-	  autoawq==0.2.9 gptqmodel==7.7.0
+	  autoawq==0.2.9 gptqmodel==7.7.0 auto-round==0.16.1 bitsandbytes==0.51.0
 	touch $@
 
 # Triton 3.4's interpreter fails with NumPy 2.4.

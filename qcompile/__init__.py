@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 from . import outputs as outputs
 from .export import operators as operators
+from .integrations.imports import import_after as _import_after
 
 if TYPE_CHECKING:
     from .checkpoints.loading import load as load
@@ -15,6 +16,7 @@ if TYPE_CHECKING:
     from .frontend.calibrating import calibrate as calibrate
     from .frontend.in_place import compile as compile
     from .frontend.in_place import uncompile as uncompile
+    from .integrations.quantizer import QuantizationConfig as QuantizationConfig
     from .kernels.interface import Kernel as Kernel
     from .kernels.registry import register_kernel as register_kernel
     from .kernels.roofline import token_budget as token_budget
@@ -28,6 +30,7 @@ _MODULES = {
     "Config": "config",
     "KVCache": "serving.cache",
     "Kernel": "kernels.interface",
+    "QuantizationConfig": "integrations.quantizer",
     "Report": "reports.report",
     "audit": "frontend.auditing",
     "calibrate": "frontend.calibrating",
@@ -44,6 +47,7 @@ _MODULES = {
 __all__ = list(_MODULES)
 # The import above bound this name to the folder, and the public name is the function.
 del globals()["export"]
+_import_after("transformers.modeling_utils", f"{__name__}.integrations.quantizer")
 
 
 def __getattr__(name: str) -> Any:

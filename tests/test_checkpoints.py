@@ -15,6 +15,7 @@ from qcompile.cli import main
 from qcompile.weights.layers import QuantizedEmbedding, QuantizedLinear
 
 IDS = torch.arange(3, 27).view(2, 12)
+CODES, SCALES = "model.embed_tokens.codes", "model.embed_tokens.scales"
 SAVED = Path(__file__).with_name("saved")
 
 
@@ -90,17 +91,13 @@ def test_skipped_layers_stay_float_through_a_save(tmp_path):
     assert len(packed) == 8
 
 
-@pytest.mark.parametrize("name", ["version-1-int8", "version-1-int4", "version-2-int8"])
+@pytest.mark.parametrize(
+    "name", ["version-1-int8", "version-1-int4", "version-2-int8", "version-3-moe"]
+)
 def test_a_model_saved_by_an_earlier_release_loads(name):
     expected = torch.tensor(json.loads((SAVED / name / "logits.json").read_text()))
     model = qcompile.uncompile(qcompile.load(SAVED / name))
     assert error(model(IDS[:1, :4]).logits[0, -1], expected) < 0.01
-
-
-def test_transformers_refuses_rotated_weights(tmp_path):
-    qcompile.save(llama(), tmp_path)
-    with pytest.raises(OSError, match="no file named"):
-        transformers.AutoModelForCausalLM.from_pretrained(tmp_path)
 
 
 @pytest.mark.parametrize("format", ["qcompile", "compressed-tensors"])
@@ -124,22 +121,22 @@ def test_a_float_checkpoint_is_never_overwritten(tmp_path, format):
         qcompile.save(llama(), tmp_path, format)
 
 
-def test_a_truncated_file_is_named(tmp_path):
+def test_a_truncated_file_and_its_cut_tensor_are_named(tmp_path):
     qcompile.save(llama(), tmp_path)
     path = tmp_path / "qcompile.safetensors"
     path.write_bytes(path.read_bytes()[:-100])
-    with pytest.raises(ValueError, match=r"qcompile\.safetensors is missing, truncated"):
+    with pytest.raises(ValueError, match=r"qcompile\.safetensors is .* ends before tensor model\."):
         qcompile.load(tmp_path)
 
 
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        (lambda t, m: t.pop("lm_head.scales"), r"lm_head\.scales is missing"),
+        (lambda t, m: t.pop(SCALES), r"embed_tokens\.scales is missing"),
         (lambda t, m: t.pop("model.norm.weight"), r"model\.norm\.weight is missing"),
-        (lambda t, m: t.update({"lm_head.codes": t["lm_head.codes"][:-1]}), r"has shape \[255"),
-        (lambda t, m: t.update({"lm_head.scales": t["lm_head.scales"].int()}), "is torch.int32"),
-        (lambda t, m: m.update(qcompile='{"version": 3}'), "version 3 needs a newer qcompile"),
+        (lambda t, m: t.update({CODES: t[CODES][:-1]}), r"has shape \[255"),
+        (lambda t, m: t.update({SCALES: t[SCALES].int()}), "is torch.int32"),
+        (lambda t, m: m.update(qcompile='{"version": 4}'), "version 4 needs a newer qcompile"),
     ],
 )
 def test_a_damaged_checkpoint_gives_the_file_the_tensor_and_the_cause(tmp_path, change, message):
@@ -152,7 +149,7 @@ def test_a_damaged_checkpoint_gives_the_file_the_tensor_and_the_cause(tmp_path, 
 @pytest.mark.parametrize(
     ("entries", "message"),
     [
-        ({"quantization_config": {"quant_method": "bitsandbytes"}}, "'bitsandbytes' is not"),
+        ({"quantization_config": {"quant_method": "aqlm"}}, "'aqlm' is not"),
         ({"quantization_config": {"quant_method": "gptq", "bits": 3}}, "bits=3 is not"),
         ({"model_type": "mine", "auto_map": {"AutoConfig": "code.Config"}}, "own code is run"),
         ({"intermediate_size": 96}, r"mlp\.\w+\.weight has shape"),
@@ -182,28 +179,6 @@ def test_a_float_weight_beside_a_quantized_one_is_refused(tmp_path):
     rewrite(tmp_path / "qcompile.safetensors", lambda tensors, _: tensors.update(extra))
     with pytest.raises(ValueError, match=r"up_proj\.weight is a second weight"):
         qcompile.load(tmp_path)
-
-
-@pytest.mark.parametrize("scale", ["weight_scale_inv", "scale", None])
-def test_fp8_experts_load_with_their_scales_or_not_at_all(tmp_path, scale):
-    def to_fp8(tensors, _):
-        for name in [name for name in tensors if ".experts." in name]:
-            step = tensors[name].abs().max() / 448
-            tensors[name] = (tensors[name] / step).to(torch.float8_e4m3fn)
-            tensors |= {name.replace(".weight", f".{scale}"): step.view(1, 1)} if scale else {}
-
-    model = tiny(transformers.MixtralForCausalLM, num_key_value_heads=2, num_local_experts=2)
-    model.config.quantization_config = {"quant_method": "fp8", "weight_block_size": [128, 128]}
-    model.save_pretrained(tmp_path)
-    rewrite(tmp_path / "model.safetensors", to_fp8)
-    if scale == "weight_scale_inv":
-        stacks = (m.model.layers[0].mlp.experts.down_proj for m in (qcompile.load(tmp_path), model))
-        assert error(*stacks) < 0.04
-    else:
-        with pytest.raises(
-            ValueError, match=r"experts\.0\.w1\.weight is .*e4m3fn, and has no scale"
-        ):
-            qcompile.load(tmp_path)
 
 
 def test_the_quantize_command_writes_a_model_with_its_tokenizer(tmp_path):

@@ -13,7 +13,7 @@ from torch.nn.utils import parametrizations, prune
 
 import qcompile
 from qcompile.weights.calibrated import Calibration
-from qcompile.weights.layers import QuantizedLinear
+from qcompile.weights.layers import is_packed
 from qcompile.weights.linear_layers import linear_layers
 
 IDS = torch.arange(3, 15)[None]
@@ -105,9 +105,11 @@ def test_save_packs_what_explain_shows_and_load_gives_the_same_bits(
     qcompile.save(model, tmp_path)
     with safetensors.safe_open(tmp_path / "qcompile.safetensors", "pt") as file:
         saved = list(json.loads(file.metadata()["qcompile"])["layers"])
-    assert set(saved) == {site.name for site in rewritten(model) if len(site.shape) == 2}
+    modules = dict(model.named_modules())
+    saved = ["lm_head" if isinstance(modules.get(path), nn.Embedding) else path for path in saved]
+    assert set(saved) == {site.name for site in rewritten(model)}
     loaded = qcompile.load(tmp_path)
-    assert [p for p in saved if type(loaded.get_submodule(p)) is not QuantizedLinear] == in_float
+    assert [p for p in saved if not is_packed(loaded.get_submodule(p))] == in_float
     if in_float:
         assert torch.equal(loaded(IDS[:, :3], use_cache=False).logits, expected)
 

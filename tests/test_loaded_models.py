@@ -1,6 +1,7 @@
 """transformers and peft meet a model that holds packed weights."""
 
 import copy
+import functools
 import pickle
 from unittest import mock
 
@@ -92,7 +93,7 @@ def test_a_part_with_only_the_packed_embedding_saves(tmp_path):
     )
 
 
-def test_tying_again_keeps_a_packed_layer_that_shares_a_float_embedding_working(tmp_path):
+def test_tying_again_keeps_a_packed_embedding_of_the_models_own_class(tmp_path):
     loaded = load(tiny(transformers.Gemma2ForCausalLM, head_dim=16), tmp_path)
     expected = logits(loaded)
     loaded.tie_weights()
@@ -149,18 +150,37 @@ def test_adapters_that_read_the_weight_get_its_values(tmp_path, settings):
     assert 0 < error(*results) < 0.05
 
 
-@pytest.mark.parametrize("config", [peft.LoraConfig, peft.IA3Config])
-@pytest.mark.parametrize("merge", ["merge_and_unload", "merge_adapter"])
-def test_merging_is_refused_before_any_layer_changes(loaded, config, merge):
-    settings = {"feedforward_modules": []} if config is peft.IA3Config else {}
-    model = peft.get_peft_model(loaded, config(target_modules=["v_proj", "o_proj"], **settings))
+@pytest.mark.parametrize(
+    "config",
+    [
+        peft.LoraConfig,
+        functools.partial(peft.LoraConfig, use_dora=True),
+        functools.partial(peft.IA3Config, feedforward_modules=[]),
+    ],
+)
+def test_merged_adapters_stay_packed_and_unmerge_to_the_same_bits(tmp_path, loaded, config):
+    plain = logits(loaded)
+    model = peft.get_peft_model(loaded, config(target_modules=["q_proj", "o_proj"])).eval()
     for weight in model.parameters():
-        weight.add_(weight.requires_grad)
-    before = copy.deepcopy(model.state_dict())
-    for adapted in (model, copy.deepcopy(model)):
-        with pytest.raises(ValueError, match=r"o_proj\.base_layer: qcompile\.load holds it quant"):
-            getattr(adapted, merge)()
-        torch.testing.assert_close(adapted.state_dict(), before, rtol=0, atol=0)
+        weight.add_(0.1 * torch.randn(weight.shape)) if weight.requires_grad else None
+    expected = logits(model)
+    model.merge_adapter()
+    assert error(logits(model), expected) < 0.02 < error(plain, expected) / 3
+    model.unmerge_adapter()
+    assert torch.equal(logits(model), expected)
+    merged = copy.deepcopy(model).merge_and_unload()
+    assert isinstance(merged.model.layers[0].self_attn.o_proj, QuantizedLinear)
+    merged.save_pretrained(tmp_path / "saved")
+    assert torch.equal(logits(qcompile.load(tmp_path / "saved")), logits(merged))
+
+
+def test_merging_keeps_an_update_that_is_smaller_than_a_rounding_step(loaded):
+    before = loaded.model.layers[0].self_attn.o_proj.dequantize()
+    model = peft.get_peft_model(loaded, lora(target_modules=["o_proj"], lora_alpha=0.005))
+    update = loaded.model.layers[0].self_attn.o_proj.get_delta_weight("default")
+    assert update.std() < before.abs().max() / 127 / 10
+    change = model.merge_and_unload().model.layers[0].self_attn.o_proj.dequantize() - before
+    assert 0.7 < (change * update).sum() / update.square().sum() < 1.3
 
 
 def test_adapters_of_float_layers_merge(loaded):

@@ -13,7 +13,7 @@ import transformers
 from support import error, tiny
 
 import qcompile
-from qcompile.checkpoints.files import Tensors
+from qcompile.checkpoints.tensors import Tensors
 
 FILES = ["config.json", "generation_config.json", "qcompile.safetensors"]
 

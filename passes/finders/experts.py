@@ -38,7 +38,7 @@ def _mark_stored(node: Node, x: Node, stack: Node, _: Node, format: str, *__: ob
 
 
 def stack_of(node: Node) -> tuple[Node, WeightView]:
-    """The parameter, and the [experts, out_features, in_features] within it, or its packed bytes."""
+    """The parameter, and the [experts, out_features, in_features] or the packed bytes in it."""
     stack = call(node).args[1]
     parameter = parameter_of(stack)
     assert parameter is not None

@@ -3,12 +3,19 @@
 import functools
 from typing import Any
 
+import torch
 from torch import nn
 
-from ..weights.layers import QuantizedEmbedding, is_packed
+from ..formats.format import Format, Layout
+from ..formats.table import choose_format
+from ..formats.uint8 import Uint8
+from ..weights.layers import QuantizedEmbedding, QuantizedLinear, is_packed
+from ..weights.module_formats import round_and_pack
+from .transformers_internals import mark_initialized
 from .unpacking import unpack_layer
 
-_MERGES = ("merge", "merge_adapter", "merge_and_unload")
+_UNMERGED = "qcompile_unmerged"
+"""While adapters are merged, their layer keeps its packed weight from before under this name."""
 
 
 def on_new_submodule(owner: nn.Module, name: str, child: nn.Module | None) -> nn.Module | None:
@@ -19,8 +26,10 @@ def on_new_submodule(owner: nn.Module, name: str, child: nn.Module | None) -> nn
     # peft trains a copy of what `modules_to_save` names, and reads an embedding's table directly.
     if name == "original_module" or isinstance(child, QuantizedEmbedding):
         return _in_float(child)
-    merges = [method for method in _MERGES if hasattr(type(owner), method)]
-    vars(owner).update({method: functools.partial(_merge, owner, method) for method in merges})
+    if name == "base_layer" and isinstance(child, QuantizedLinear):
+        for method in ("merge", "unmerge"):
+            if hasattr(type(owner), method):
+                vars(owner)[method] = functools.partial(_change_weight, owner, method)
     return None
 
 
@@ -31,12 +40,41 @@ def _in_float(module: nn.Module) -> nn.Module:
     return holder[0]
 
 
-def _merge(owner: nn.Module, name: str, /, *args: Any, **kwargs: Any) -> Any:
-    for path, module in owner.named_modules():
-        if is_packed(module) and path.rpartition(".")[2] == "base_layer":
-            raise ValueError(
-                f"cannot merge an adapter into {path}: qcompile.load holds it quantized, and "
-                "rounding the sum would erase most of the adapter. Keep the adapter as it is, or "
-                "merge it into the float model and then call qcompile.compile or qcompile.save"
-            )
-    return getattr(type(owner), name)(owner, *args, **kwargs)
+def _change_weight(owner: Any, method: str, /, *args: Any, **kwargs: Any) -> Any:
+    """peft merges or unmerges in a float layer, which is then packed again."""
+    packed, merged = owner.base_layer, list(owner.merged_adapters)
+    if not isinstance(packed, QuantizedLinear):
+        return getattr(type(owner), method)(owner, *args, **kwargs)
+    owner.base_layer = layer = _in_float(packed)
+    try:
+        result = getattr(type(owner), method)(owner, *args, **kwargs)
+    finally:
+        owner.base_layer = packed
+    if owner.merged_adapters == merged:
+        return result
+    if not merged:
+        vars(owner)[_UNMERGED] = (packed,)
+    if owner.merged_adapters:
+        owner.base_layer = _repacked(packed, layer)
+    else:
+        (owner.base_layer,) = vars(owner).pop(_UNMERGED)
+        owner.base_layer.to(packed.like).bias = layer.bias
+    return result
+
+
+def _repacked(before: QuantizedLinear, layer: Any) -> QuantizedLinear:
+    """At 8 bits, and on another grid: the same one would round a small update back to nothing."""
+    format = choose_format("int8", None, before.in_features)
+    if before.layout.format.code_type == format.code_type:
+        format = Format(Uint8(), 32, torch.bfloat16, "plain", conditioned=True)
+    layout = Layout(format, before.out_features, before.in_features)
+    with torch.inference_mode(False):
+        bits = round_and_pack(layer.weight, layout)
+        after = QuantizedLinear(
+            bits, layout, layer.bias, before.activation_scheme, before.like.dtype
+        )
+    vars(after).update(
+        {name: x for name, x in vars(before).items() if name.startswith("qcompile_")}
+    )
+    mark_initialized(after)
+    return after.train(before.training)

@@ -1,233 +1,226 @@
-"""Builds a model from a checkpoint's tensors, of which every one must find its place."""
+"""Reads a checkpoint for a model that has no values yet. Every tensor must find its place."""
 
+import math
+import warnings
 from collections import defaultdict
-from typing import Any, NoReturn
+from collections.abc import Iterable
+from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers import MODEL_FOR_PRETRAINING_MAPPING
 
 from ..config import Config
 from ..formats import packing, rounding
-from ..formats.format import Layout
 from ..kernels.cpu.linear import allocate_packed
 from ..kernels.interface import FLOATS
-from ..serving.transformers_internals import checkpoint_renamer
-from ..weights.calibrated import Calibration
-from ..weights.layers import QuantizedEmbedding, QuantizedLinear
-from ..weights.linear_layers import linear_layers
-from ..weights.module_formats import chosen_layouts, round_and_pack
-from ..weights.watch import content_hash
-from . import own
-from .description import Architecture, Description
-from .files import Tensors
+from ..weights.module_formats import round_and_pack
+from ..weights.slots import Slot, layouts_of, slots_of
+from . import gathering, own
+from .checkpoint import Checkpoint
+from .completeness import check_complete
+from .gathering import Bits
 from .reader import Reader
-from .unpacking import needed_in_float, put_layer, unpack_layer
+from .ties import tie_groups
+from .transformers_internals import Conversions
 
 _WEIGHT_DTYPES = (*FLOATS, torch.float64)
 
 
 class Builder:
-    """A key is a tensor's name in the file, a name that in the model, and a path a module's."""
+    """A key is a tensor's name in the file, and a name is that in the model.
+
+    The key of a quantized weight is the one that it would have in float.
+    """
 
     def __init__(
-        self, tensors: Tensors, description: Description, config: Config, dtype: torch.dtype
+        self, model: Any, checkpoint: Checkpoint, options: dict[str, Any], load: Any
     ) -> None:
-        self.tensors, self.description = tensors, description
-        self.config, self.dtype = config, dtype
-        self.skeleton = description.architecture.skeleton()
-        self.rename = checkpoint_renamer(self.skeleton)
-        self.expected: dict[str, Tensor] = self.skeleton.state_dict(keep_vars=True)
-        self.holders: dict[int, list[str]] = defaultdict(list)
-        for name, tensor in self.expected.items():
-            self.holders[id(tensor)].append(_path_of(name))
-        self.layers = linear_layers(self.skeleton)
-        self.layouts = chosen_layouts(self.skeleton, self.layers, config)
-
-        self.state: dict[str, Tensor] = {}
-        """By key, for `from_pretrained`."""
-        self.bits: dict[str, tuple[Tensor, Layout]] = {}
-        """By path, each quantized layer's packed weight."""
+        """`load` holds `from_pretrained`'s arguments."""
+        if load.dtype not in FLOATS:
+            raise ValueError(f"dtype must be float32, bfloat16 or float16, got {load.dtype}")
+        devices = set((load.device_map or {"": "cpu"}).values())
+        if len(devices) > 1 or "disk" in devices or load.device_mesh is not None:
+            raise ValueError(f"qcompile loads a model onto one device, got {devices}")
+        self.device, self.dtype = devices.pop(), load.dtype
+        self.options = checkpoint.options(options)
+        self.config = Config(**self.options)
+        self.slots = slots_of(model)
+        self.layouts = layouts_of(model, self.slots, self.config)
+        self.bits: dict[str, Bits] = {}
+        """By name. Tied weights have the same."""
         self.biases: dict[str, Tensor] = {}
-        """By path, those that only the checkpoint has."""
-        self.stored: set[str] = set()
-        """The paths whose `weight` the file has in float."""
+        """By the weight's name, those that only the checkpoint has."""
         self.dequantized: list[str] = []
+        """The names of quantized weights that the model gets in float, with their values."""
 
-    def build(self) -> tuple[Any, list[str]]:
-        """Also returns the paths of quantized weights that it holds in float, with their values."""
-        reader = self.description.reader
-        quantized = {} if reader is None else self._read_quantized(reader)
-        names = filter(None, map(self._name_of, self.tensors.unread))
-        self.stored = {_path_of(name) for name in names if name.endswith(".weight")}
-        for path, key in quantized.items():
-            self._stand_in_for_quantized(path, key)
-        for key in list(self.tensors.unread):
-            self._read_float(key, quantized)
-        model = self._instantiate()
-        self._install(model)
-        return model, self.dequantized
-
-    def _name_of(self, key: str) -> str | None:
-        """None for a tensor that the model lacks, or that transformers merges or splits."""
-        name, is_converted = self.rename(key)
-        return name if name in self.expected and not is_converted else None
-
-    def _read_quantized(self, reader: Reader) -> dict[str, str]:
-        """Returns the key that each quantized layer's float weight would have, by path."""
-        for key in list(self.tensors.unread):
-            if key.rpartition(".")[2] in reader.unused and self._name_of(key) is None:
-                del self.tensors.unread[key]
-        keys = {}
-        parts = (key.rpartition(".") for key in self.tensors.files)
-        for prefix in dict.fromkeys(prefix for prefix, _, part in parts if part in reader.markers):
-            path = _path_of(self._name_of(key := f"{prefix}.weight") or "")
-            if path in self.layers:
-                self._read_layer(reader, prefix, path)
-                keys[path] = key
-            else:
-                if len(features := reader.features(prefix)) != 2:
-                    self.tensors.fail(key, f"has shape {features}; only matrices are supported")
-                self.state[key] = rounding.dequantize(reader.read(prefix, *features)).to(self.dtype)
-                self.dequantized += [path] if path else []
-            if key in self.tensors.unread:
-                self.tensors.fail(key, "is a second weight for a layer that is stored quantized")
-        return keys
-
-    def _read_layer(self, reader: Reader, prefix: str, path: str) -> None:
-        outputs, inputs = self.layers[path].matrix.shape
-        weight = reader.read(prefix, outputs, inputs)
-        layout = Layout(weight.format, outputs, inputs)
-        self.bits[path] = allocate_packed(layout).copy_(packing.pack(weight)), layout
-        has_only_stored_bias = f"{path}.bias" not in self.expected and self._is_packed(path)
-        if has_only_stored_bias and f"{prefix}.bias" in self.tensors:
-            self.biases[path] = self.tensors.read(f"{prefix}.bias", [outputs], FLOATS)
-
-    def _is_replaceable(self, path: str) -> bool:
-        layer = self.layers[path]
-        return layer.is_plain and not (layer.is_read_by_owner and layer.is_transposed)
-
-    def _is_packed(self, path: str) -> bool:
-        return path in self.bits and self._is_replaceable(path)
-
-    def _sharing_weight(self, path: str) -> list[str]:
-        return self.holders[id(self.expected[f"{path}.weight"])]
-
-    def _needs_floats(self, path: str) -> bool:
-        """An embedding of another class may compute with its weight's dtype or values."""
-        is_plain_table = type(self.skeleton.get_submodule(path)) is nn.Embedding
-        return not (self._is_packed(path) or is_plain_table)
-
-    def _placeholder(self, path: str) -> Tensor:
-        """For transformers, in the place of a weight that is packed. It takes no memory."""
-        return torch.zeros((), dtype=self.dtype).expand(self.expected[f"{path}.weight"].shape)
-
-    def _stand_in_for_quantized(self, path: str, key: str) -> None:
-        sharing = self._sharing_weight(path)
-        in_float = [other for other in sharing if self._needs_floats(other)]
-        # Our own file has a tied weight in float only if it is the one that was rounded.
-        if isinstance(self.description.reader, own.Own) and self.stored.intersection(in_float):
-            return
-        if self.stored.issuperset(in_float):
-            self.state[key] = self._placeholder(path)
-        else:
-            values = rounding.dequantize(packing.unpack(*self.bits[path]))
-            self.state[key] = self.layers[path].oriented(values).to(self.dtype).contiguous()
-
-    def _read_float(self, key: str, quantized: dict[str, str]) -> None:
-        name, is_converted = self.rename(key)
-        target = self.expected.get(name)
-        shape = None if target is None or is_converted else target.shape
-        tensor = self.tensors.read(key, shape)
-        if isinstance(target, nn.Parameter) and tensor.dtype not in _WEIGHT_DTYPES:
-            cause = "has no scale under a name that the stated quantization format gives it"
-            self.tensors.fail(key, f"is {tensor.dtype}, and {cause}")
-        if shape is None or not name.endswith(".weight"):
-            self.state[key] = tensor.clone()
-            return
-        path = _path_of(name)
-        sharing = self._sharing_weight(path)
-        # A tied layer with a tensor of its own in the file may have other values.
-        served = [p for p in sharing if p == path or (p not in self.stored and p not in quantized)]
-        for other in served:
-            if other in self.layouts and self._is_replaceable(other):
-                matrix, layout = self.layers[other].oriented(tensor), self.layouts[other]
-                matrix = matrix if matrix.dtype in FLOATS else matrix.float()
-                self.bits[other] = round_and_pack(matrix, layout), layout
-        is_packed = any(map(self._is_packed, served)) and not any(map(self._needs_floats, served))
-        self.state[key] = self._placeholder(path) if is_packed else tensor.clone()
-
-    def _instantiate(self) -> Any:
-        model_class, config = self.description.architecture
-        model, report = model_class.from_pretrained(
-            None, config=config, state_dict=self.state, dtype=self.dtype,
-            generation_config=self.description.generation_config, output_loading_info=True,
-            use_kernels=False,
-        )  # fmt: skip
-        for name in sorted(report["missing_keys"]):
-            self.tensors.fail(name, "is missing")
-        if unused := set(report["unexpected_keys"]):
-            unused -= self._of_other_heads()
-        if unused:
-            self._refuse_unused(unused)
-        return model
-
-    def _of_other_heads(self) -> set[str]:
-        """A float checkpoint may keep the heads of its pretraining, which this class leaves out."""
-        config = self.description.architecture.config
-        head: Any = MODEL_FOR_PRETRAINING_MAPPING.get(type(config), None)
-        if self.description.reader is not None or head is None:
-            return set()
-        names = Architecture(head, config).skeleton().state_dict()
-        return {*names, *(name.removeprefix(f"{head.base_model_prefix}.") for name in names)}
-
-    def _refuse_unused(self, names: set[str]) -> NoReturn:
-        """transformers has already left out those that the model's class says are of no use."""
-        keys = [key for key in self.state if key in names or self.rename(key)[0] in names]
-        first, *others = keys or sorted(names)
-        if first not in self.tensors:  # It stands for the parts of a quantized layer.
-            parts = (key for key in self.tensors.files if _path_of(key) == _path_of(first))
-            first = next(parts, first)
-        rest = f", nor have {', '.join(others[:4])}{', ...' * (len(others) > 4)}" if others else ""
-        self.tensors.fail(
-            first,
-            f"has no place in {type(self.skeleton).__name__} or in the stated quantization "
-            f"format{rest}",
+        self._model, self._checkpoint, self._tensors = model, checkpoint, checkpoint.tensors
+        self._expected: dict[str, Tensor] = model.state_dict(keep_vars=True)
+        self._ties = tie_groups(model)
+        self._allows_other_shapes = load.ignore_mismatched_sizes
+        is_own = isinstance(checkpoint.reader, own.Own)
+        self._conversions: Conversions = (
+            Conversions(model, load.weight_mapping or [], is_own)
+            if checkpoint.conversions is None
+            else checkpoint.conversions(model)
         )
+        self._floats: dict[str, Tensor] = {}
+        self._restored: dict[str, Tensor] = {}
+        """By key, quantized weights that must be converted in float."""
+        self._unused: dict[str, str] = {}
+        """From the name that a tensor would have in the model to its key."""
+        self._present: set[str] = set()
 
-    def _install(self, model: nn.Module) -> None:
-        packed = list(filter(self._is_packed, self.bits))
-        for path in packed:
-            self._install_packed(model, path)
-        read = [path for path in packed if self.layers[path].is_read_by_owner]
-        for path in needed_in_float(model, read):
-            unpack_layer(model, model.get_submodule(path))
-        for path, (bits, layout) in self.bits.items():
-            if isinstance(module := model.get_submodule(path), QuantizedLinear):
-                continue
-            if self.layouts.get(path) == layout:
-                # Compiling then takes these bits, where it would have rounded them again.
-                content = content_hash(module.get_parameter("weight").detach())
-                Calibration(bits, layout, content).attach(module)
-            else:
-                self.dequantized.append(path)
+    @property
+    def packed_names(self) -> list[str]:
+        return [name for name, x in self.slots.items() if name in self.bits and x.is_replaceable]
 
-    def _install_packed(self, model: nn.Module, path: str) -> None:
-        bias: Any = getattr(model.get_submodule(path), "bias", None)
-        if path in self.biases and self.biases[path].any():
-            bias = nn.Parameter(self.biases[path].to(self.dtype, copy=True))
-        scheme = self.config.for_device("cpu").activation_scheme
-        layer = QuantizedLinear(*self.bits[path], bias, scheme, self.dtype)
-        put_layer(model, path, layer)
-        for other in self._sharing_weight(path):
-            table = model.get_submodule(other)
-            if type(table) is nn.Embedding and 0 in table.weight.stride():
-                put_layer(
-                    model,
-                    other,
-                    QuantizedEmbedding(layer.weight, layer.layout, table, None, self.dtype),
+    def read(self) -> dict[str, Tensor]:
+        """Packs what it can, and returns the rest by name."""
+        reader, unread = self._checkpoint.reader, self._tensors.unread
+        quantized = {} if reader is None else self._by_target(reader.weights())
+        if reader is None:
+            self._drop_copies()
+        self._present = {*quantized, *self._by_target(unread)}
+        if reader is not None:
+            # The largest first, while there is the most room for its unpacked codes.
+            for name in sorted(quantized, key=self._size, reverse=True):
+                self._read_quantized(reader, name, quantized[name])
+            for key in [key for key in unread if key.endswith(reader.unused)]:
+                if self._conversions.target(key) not in self._expected:
+                    del unread[key]
+        for name, keys in self._by_target([*unread, *self._restored]).items():
+            self._read_float(name, keys)
+        floats, self._floats = self._floats, {}
+        found = {other for name in [*floats, *self.bits] for other in self._ties.get(name, ())}
+        if self._checkpoint.is_strict:
+            check_complete(
+                self._model, self._checkpoint, self._expected.keys() - found, self._unused
+            )
+        return floats | dict.fromkeys(self._unused, torch.empty(0))
+
+    def _by_target(self, keys: Iterable[str]) -> dict[str, list[str]]:
+        groups = defaultdict(list)
+        for key in sorted(keys, key=self._conversions.order):
+            groups[self._conversions.target(key)].append(key)
+        return groups
+
+    def _drop_copies(self) -> None:
+        """Some files hold a tied weight under each of its names."""
+        firsts: dict[str, str] = {}
+        for name, (key, *others) in self._by_target(self._tensors.unread).items():
+            is_tied = name in self.slots and len(self._ties[name]) > 1 and not others
+            if is_tied and (first := firsts.setdefault(self._ties[name][0], key)) != key:
+                self._tensors.drop_if_equal(key, first)
+
+    def _size(self, name: str) -> int:
+        return math.prod(self.slots[name].shape[-2:]) if name in self.slots else 0
+
+    def _read_quantized(self, reader: Reader, name: str, keys: list[str]) -> None:
+        if name not in self._expected:
+            self._unused[name] = reader.discard(keys)
+            return
+        packed = self._pack_quantized(reader, name, keys) if name in self.slots else None
+        for target, bits in (packed or {}).items():
+            self._place(target, bits, None)
+        for key in keys:
+            if packed is None:
+                self._restored[key] = reader.values(key).to(self.dtype)
+            if key in self._tensors.unread:
+                self._tensors.fail(key, "is a second weight for a layer that is stored quantized")
+            self._read_extra_bias(key, name if packed and len(keys) == len(packed) == 1 else None)
+
+    def _pack_quantized(self, reader: Reader, name: str, keys: list[str]) -> dict[str, Bits] | None:
+        slot, shape = self.slots[name], reader.shape(keys[0], False)
+        try:
+            if len(keys) > 1 or not self._conversions.is_direct(keys[0], shape):
+                return gathering.read_converted(reader, keys, self._conversions.convert, self.slots)
+            if self._allows_other_shapes and sorted(shape) != sorted(slot.shape):
+                return None
+            return {name: gathering.read_directly(reader, keys[0], slot)}
+        except gathering.MixedFormats as formats:
+            warnings.warn(f"{name} is held in float, since it joins {formats}", stacklevel=1)
+            return None
+
+    def _read_extra_bias(self, key: str, name: str | None) -> None:
+        """Some tools write a bias for every layer, most often of zeros."""
+        bias_key = f"{key.removesuffix('.weight')}.bias"
+        is_there = bias_key in self._tensors.unread
+        if not is_there or self._conversions.target(bias_key) in self._expected:
+            return
+        slot = self.slots.get(name or "")
+        is_layer = slot is not None and slot.kind == "linear" and slot.is_replaceable
+        bias = self._tensors.read(bias_key, slot.shape[:1] if slot and is_layer else None, FLOATS)
+        if bias.any():
+            if name is None or not is_layer:
+                self._tensors.fail(bias_key, f"has no place in {type(self._model).__name__}")
+            self.biases[name] = bias
+
+    def _read_float(self, name: str, keys: list[str]) -> None:
+        if name not in self._expected:
+            self._unused[name] = keys[0]
+            return
+        is_restored = any(key in self._restored for key in keys)
+        try:
+            results = self._conversions.convert({key: self._read(key, name) for key in keys})
+        except (RuntimeError, IndexError) as error:
+            self._tensors.fail(keys[0], f"and its like do not make up {name}: {error}")
+        for target, tensor in results.items():
+            if (expected := self._expected.get(target)) is None:
+                self._unused[target] = keys[0]
+            elif tensor.shape != expected.shape and not self._allows_other_shapes:
+                found = f"has shape {list(tensor.shape)}" + f" as {target}" * (len(keys) > 1)
+                self._tensors.fail(
+                    keys[0], f"{found}, but the config calls for {list(expected.shape)}"
                 )
+            elif is_restored or tensor.shape != expected.shape:
+                self._floats[target] = tensor
+                self.dequantized += [target] * is_restored
+            else:
+                self._place(target, None, tensor)
+
+    def _read(self, key: str, name: str) -> Tensor:
+        tensor = self._restored.pop(key) if key in self._restored else self._tensors.read(key)
+        if isinstance(self._expected[name], nn.Parameter) and tensor.dtype not in _WEIGHT_DTYPES:
+            cause = "has no scale under a name that the stated quantization format gives it"
+            self._tensors.fail(key, f"is {tensor.dtype}, and {cause}")
+        return tensor
+
+    def _place(self, name: str, bits: Bits | None, values: Tensor | None) -> None:
+        """Gives a weight, packed or in float, to its parameter and to those tied to it."""
+        # A tied layer with a tensor of its own in the file may have other values.
+        names = [n for n in self._ties[name] if n == name or n not in self._present]
+        names = [n for n in names if n == name or not (n in self.bits or n in self._floats)]
+        slots = {n: self.slots[n] for n in names if n in self.slots}
+        source = slots.get(name)
+        if bits is None:
+            rounded = (n for n, slot in slots.items() if n in self.layouts and slot.is_replaceable)
+            if (chosen := next(rounded, None)) is None:
+                self._floats[name] = values  # type: ignore[assignment]
+                return
+            source = slots[chosen]
+            bits = _round(source.oriented(values), self.layouts[chosen])  # type: ignore[arg-type]
+        assert source is not None
+        for other in names:
+            slot = slots.get(other)
+            if slot is not None and slot.is_transposed == source.is_transposed:
+                if slot.is_replaceable or values is None:
+                    self.bits[other] = bits
+                if slot.is_replaceable:
+                    continue
+            self._floats[other] = _values(bits, source, self.dtype) if values is None else values
 
 
-def _path_of(name: str) -> str:
-    return name.rpartition(".")[0]
+def _round(weight: Tensor, layout: Any) -> Bits:
+    weight = weight if weight.dtype in FLOATS else weight.float()
+    if weight.dim() == 2:
+        return Bits(round_and_pack(weight, layout), layout)
+    packed = allocate_packed(layout, len(weight))
+    for expert, matrix in zip(packed, weight, strict=True):
+        expert.copy_(round_and_pack(matrix, layout))
+    return Bits(packed, layout)
+
+
+def _values(bits: Bits, slot: Slot, dtype: torch.dtype) -> Tensor:
+    matrices = bits.packed.view(-1, *bits.packed.shape[-2:])
+    values = [rounding.dequantize(packing.unpack(x, bits.layout)).to(dtype) for x in matrices]
+    return slot.oriented(torch.stack(values).view(slot.shape)).contiguous()

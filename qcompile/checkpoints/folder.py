@@ -16,7 +16,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 _UNFINISHED, _FINISHED = ".saving-", ".saved"
-_MODEL_FILES = ("*.safetensors", "*.index.json", "*config.json", "pytorch_model*.bin")
+_MODEL_FILES = ("*.safetensors", "*.index*.json", "*config.json", "pytorch_model*.bin")
 _ATTEMPTS = 100
 """One fails only if a save takes effect in the moment that it takes to open the files."""
 
@@ -92,9 +92,17 @@ def _versions(descriptors: dict[str, int]) -> dict[str, tuple[int, ...]]:
     return {name: (stat.st_ino, stat.st_size, stat.st_mtime_ns) for name, stat in stats.items()}
 
 
+def has_unfinished_save(folder: Path) -> bool:
+    """Whether some of a save's files have yet to move up, so that only a snapshot is whole."""
+    return (folder / _FINISHED).exists()
+
+
 @contextlib.contextmanager
-def replacing_files(folder: Path) -> Iterator[Path]:
-    """Gives an empty folder. If the block ends well, its files replace those of `folder`."""
+def replacing_files(folder: Path, outdated: str | None = None) -> Iterator[Path]:
+    """Gives an empty folder. If the block ends well, its files replace those of `folder`.
+
+    Other files that match `outdated` are then removed.
+    """
     folder.mkdir(parents=True, exist_ok=True)
     with _only_writer(folder):
         for abandoned in folder.glob(f"{_UNFINISHED}*"):
@@ -107,10 +115,14 @@ def replacing_files(folder: Path) -> Iterator[Path]:
             for path in (*scratch.iterdir(), scratch):
                 with _opened(path) as descriptor:
                     os.fsync(descriptor)
+            written = {path.name for path in scratch.iterdir()}
             scratch.rename(folder / _FINISHED)
         finally:
             shutil.rmtree(scratch, ignore_errors=True)
         _move_up(folder)
+        for path in folder.glob(outdated) if outdated else ():
+            if path.name not in written:
+                path.unlink()
 
 
 def _move_up(folder: Path) -> None:

@@ -8,12 +8,12 @@ from typing import Any
 from torch import Tensor, nn
 
 from ..config import Config
+from ..formats import packing
 from ..formats.format import Layout, Quantized
-from ..serving.transformers_internals import as_published
 from ..weights.linear_layers import linear_layers
 from ..weights.module_formats import layout_for
-from . import contents
-from .foreign import compressed_tensors
+from . import compressing, contents
+from .transformers_internals import as_published
 
 _EXPERTS = r".*\.experts\.\d+\..*"
 """transformers looks for the word in a pattern, and vLLM matches it with each expert's path."""
@@ -25,7 +25,7 @@ def compressed_checkpoint(model: Any, config: Config) -> tuple[dict[str, Tensor]
     state: dict[str, Tensor] = {}
     groups = {}
     for path, weight in _dense_weights(model, config):
-        groups[path], parts = compressed_tensors.encode(path, weight, rounds_activations)
+        groups[path], parts = compressing.encode(path, weight, rounds_activations)
         state |= _named(path, parts)
     state |= contents.float_state(model, groups)
     stacks = {name: state.pop(name) for name in list(state) if _is_split(model, name, state[name])}
@@ -33,7 +33,7 @@ def compressed_checkpoint(model: Any, config: Config) -> tuple[dict[str, Tensor]
     if not groups and not patterns:
         raise ValueError("no layer is quantized; use save_pretrained for a float model")
     ignored = _float_layers(model, groups) + [_pattern_for(name) for name in in_float]
-    settings = compressed_tensors.settings_for(groups, patterns, list(dict.fromkeys(ignored)))
+    settings = compressing.settings_for(groups, patterns, list(dict.fromkeys(ignored)))
     tensors = as_published(model, state) | experts
     return {name: tensor.contiguous() for name, tensor in tensors.items()}, settings
 
@@ -51,10 +51,10 @@ def _dense_weights(model: Any, config: Config) -> Iterator[tuple[str, Quantized]
         if not isinstance(layer.module, nn.Linear):
             kind = type(layer.module).__name__
             raise ValueError(f"{path} is a {kind}, which compressed-tensors cannot hold")
-        if (calibrated := contents.calibrated_weight(layer, layout)) is not None:
-            yield path, calibrated
+        if (calibrated := contents.calibrated_bits(layer.module, "weight", layout)) is not None:
+            yield path, packing.unpack(calibrated, layout)
         elif layer.module is not model.get_output_embeddings():
-            yield path, compressed_tensors.round_unrotated(layer.matrix.cpu(), layout)
+            yield path, compressing.round_unrotated(layer.matrix.cpu(), layout)
 
 
 def _float_layers(model: Any, quantized: dict[str, Any]) -> list[str]:
@@ -89,10 +89,10 @@ def _experts(
     for name, layout in chosen.items():
         for key, matrix in as_published(model, {name: stacks[name]}).items():
             path = key.removesuffix(".weight")
-            weight = compressed_tensors.round_symmetric(
+            weight = compressing.round_symmetric(
                 matrix, layout.format.code_type.weight_dtype, group_size
             )
-            group, parts = compressed_tensors.encode(path, weight, rounds_activations=False)
+            group, parts = compressing.encode(path, weight, rounds_activations=False)
             tensors |= _named(path, parts)
             # A matrix that is one group wide passes for one with a scale per row.
             if _EXPERTS not in patterns or "group_size" in group["weights"]:
@@ -103,7 +103,7 @@ def _experts(
 def _shared_group_size(layouts: list[Layout]) -> int:
     size = min((layout.format.group_size for layout in layouts), default=0)
     width = math.gcd(*(layout.in_features for layout in layouts))
-    return compressed_tensors.whole_groups(size, width) if size else 0
+    return compressing.whole_groups(size, width) if size else 0
 
 
 def _pattern_for(stack: str) -> str:

@@ -1,7 +1,7 @@
 """Keeps transformers and peft from taking a packed weight's bytes for a float matrix.
 
 Any model may come to hold a packed layer, as a copy or a parent does, and none is told of it. So
-once such a layer exists, three methods of `PreTrainedModel` look for one first. A model without one
+once such a layer exists, a few methods of `PreTrainedModel` look for one first. A model without one
 gets transformers' own method.
 """
 
@@ -15,10 +15,10 @@ from torch import nn
 from torch.nn.modules.module import register_module_module_registration_hook
 from transformers import PreTrainedModel
 
-from ..serving.transformers_internals import saves_only_adapters
 from ..weights.layers import QuantizedLinear, is_packed
 from .adapters import on_new_submodule
 from .saving import save_packed
+from .transformers_internals import saves_only_adapters
 from .unpacking import float_layer, put_layer, unpack_layer
 
 
@@ -39,6 +39,9 @@ def _installed() -> _Guards:
     _divert("save_pretrained", _save_pretrained)
     _divert("resize_token_embeddings", _resize_token_embeddings)
     _divert("tie_weights", _tie_weights)
+    # transformers refuses these for a quantized model, but packed layers follow a cast.
+    _divert("half", lambda model, *_: nn.Module.half(model))
+    _divert("float", lambda model, *_: nn.Module.float(model))
     register_module_module_registration_hook(on_new_submodule)  # type: ignore[arg-type]
     return _Guards()
 
@@ -72,7 +75,7 @@ def _save_pretrained(model: Any, proceed: Callable[[], Any], given: dict[str, An
             f"cannot take {' or '.join(refused)}"
         )
     if given.get("is_main_process", True):
-        save_packed(model, given["save_directory"])
+        save_packed(model, given["save_directory"], given.get("max_shard_size"))
     return None
 
 
@@ -93,6 +96,11 @@ def _resize_token_embeddings(model: Any, proceed: Callable[[], Any], given: dict
 
 
 def _tie_weights(model: Any, proceed: Callable[[], Any], _: dict[str, Any]) -> Any:
+    for target, source in model.get_expanded_tied_weights_keys(all_submodels=True).items():
+        # Another layer cannot be told how to read a packed weight.
+        is_tied = model.get_parameter_or_buffer(target) is model.get_parameter_or_buffer(source)
+        if not is_tied and source.endswith(".weight"):
+            unpack_layer(model, model.get_submodule(source.removesuffix(".weight")))
     result = proceed()
     for path, layer in list(model.named_modules(remove_duplicate=False)):
         if isinstance(layer, QuantizedLinear) and layer.weight.is_floating_point():

@@ -1,52 +1,70 @@
 """`qcompile.save`."""
 
 import json
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import safetensors.torch
-from torch import Tensor, nn
+from torch import nn
 from transformers import PreTrainedModel
 
 from ..config import Config
-from ..formats import packing
-from ..formats.format import Quantized
 from ..frontend.forward import is_compiled
 from ..frontend.in_place import config_of
 from ..parsing import one_of
 from ..torch_internals.dynamo import unwrap
 from ..weights.layers import QuantizedLinear, float_matrix, is_packed
-from ..weights.module_formats import round_and_pack
 from . import contents, own
-from .description import CONFIG, GENERATION_CONFIG, architecture_of
-from .files import OWN_WEIGHTS, WEIGHTS, parse_json
+from .architecture import config_class_for, model_class_for, skeleton_of
+from .companions import copy_companions
+from .files import CONFIG, GENERATION_CONFIG, OWN_FILES, WEIGHTS, parse_json
 from .folder import replacing_files
 from .for_other_engines import compressed_checkpoint
+from .settings import METHOD, WEIGHTS_KEY
+from .ties import tie_groups
+from .transformers_internals import file_size
+from .writing import write_weights
 
 _FORMAT = one_of("qcompile", "compressed_tensors")
+_SHARD_SIZE = 5_000_000_000
+"""A save holds one shard in memory beside the model."""
 
 
-def save(model: Any, folder: str | Path, format: str = "qcompile") -> None:
-    """Writes a transformers model quantized as it is compiled, or by default if it is not."""
-    module = _transformers_model(model)
+def save(
+    model: Any,
+    folder: str | Path,
+    format: str = "qcompile",
+    *,
+    max_shard_size: int | str | None = None,
+) -> None:
+    """Writes a transformers model quantized as it is compiled, or by default if it is not.
+
+    The tokenizer and the pooling come from where the model was loaded.
+    """
+    module, folder = _transformers_model(model), Path(folder).expanduser()
     try:
         is_own = _FORMAT(format) == "qcompile"
     except ValueError:
         raise ValueError(
             f'format="{format}" is not supported; use qcompile or compressed-tensors'
         ) from None
-    _save(module, Path(folder).expanduser(), config_of(module), is_own)
+    if is_own:
+        _save(module, folder, config_of(module), max_shard_size)
+    elif max_shard_size is None:
+        _save_for_other_engines(module, folder, config_of(module))
+    else:
+        raise ValueError("max_shard_size is for qcompile's own format")
+    copy_companions(module, folder)
 
 
-def save_packed(model: Any, folder: str | Path) -> None:
+def save_packed(model: Any, folder: str | Path, max_shard_size: int | str | None) -> None:
     """Like `save`, but a model that is not compiled keeps its float layers as they are."""
     module, config = _transformers_model(model), config_of(model)
     if not is_compiled(module):
         layers = [layer for layer in module.modules() if isinstance(layer, QuantizedLinear)]
         scheme = layers[0].activation_scheme if layers else "dynamic"
         config = Config(weight_dtype="float", activation_scheme=scheme)
-    _save(module, Path(folder), config, is_own=True)
+    _save(module, Path(folder), config, max_shard_size)
 
 
 def _transformers_model(model: Any) -> Any:
@@ -59,32 +77,41 @@ def _transformers_model(model: Any) -> Any:
     return module
 
 
-def _save(model: Any, folder: Path, config: Config, is_own: bool) -> None:
-    weights = OWN_WEIGHTS if is_own else WEIGHTS
+def _save(model: Any, folder: Path, config: Config, max_shard_size: int | str | None) -> None:
     entries, generation = contents.config_entries(model), contents.generation_entries(model)
-    if is_own:
-        _check_loadable(model, entries, folder)
+    ties = tie_groups(_rebuilt(model, entries, folder))
+    size = _SHARD_SIZE if max_shard_size is None else file_size(max_shard_size)
+    resolved = config.for_device(model.device.type)
+    options = {name: getattr(resolved, name) for name in own.SAVED_OPTIONS}
+    metadata = {"options": options, "config": entries, "generation_config": generation}
+    with replacing_files(folder, outdated=OWN_FILES) as scratch:
+        _check_folder(folder, OWN_FILES)
+        weights = write_weights(model, config, ties, metadata, scratch, size)
+        settings = {"quant_method": METHOD, WEIGHTS_KEY: weights, **options}
+        _write_configs(scratch, entries | {"quantization_config": settings}, generation)
+
+
+def _save_for_other_engines(model: Any, folder: Path, config: Config) -> None:
     with replacing_files(folder) as scratch:
-        _check_folder(folder, weights)
-        if is_own:
-            tensors, saved = _own_checkpoint(model, config)
-            saved |= {"config": entries, "generation_config": generation}
-            metadata = {own.METADATA_KEY: json.dumps(saved)}
-        else:
-            tensors, entries["quantization_config"] = compressed_checkpoint(model, config)
-            metadata = {"format": "pt"}
-        safetensors.torch.save_file(tensors, scratch / weights, metadata)
-        for name, content in ((CONFIG, entries), (GENERATION_CONFIG, generation)):
-            if content is not None:
-                (scratch / name).write_text(json.dumps(content, indent=2))
+        _check_folder(folder, WEIGHTS)
+        tensors, settings = compressed_checkpoint(model, config)
+        safetensors.torch.save_file(tensors, scratch / WEIGHTS, {"format": "pt"})
+        entries = contents.config_entries(model) | {"quantization_config": settings}
+        _write_configs(scratch, entries, contents.generation_entries(model))
 
 
-def _check_folder(folder: Path, weights: str) -> None:
-    others = [path for path in folder.glob("*.safetensors") if path.name != weights]
-    if weights != OWN_WEIGHTS and (folder / weights).exists():
+def _write_configs(folder: Path, entries: Any, generation: Any) -> None:
+    for name, content in ((CONFIG, entries), (GENERATION_CONFIG, generation)):
+        if content is not None:
+            (folder / name).write_text(json.dumps(content, indent=2))
+
+
+def _check_folder(folder: Path, ours: str) -> None:
+    others = [path for path in folder.glob("*.safetensors") if not path.match(ours)]
+    if ours == WEIGHTS and (folder / WEIGHTS).exists():
         entries = parse_json((folder / CONFIG).read_bytes(), folder / CONFIG)
         method = (entries.get("quantization_config") or {}).get("quant_method")
-        others += [folder / weights] * (method != "compressed-tensors")
+        others += [folder / WEIGHTS] * (method != "compressed-tensors")
     if others := others + list(folder.glob("pytorch_model*.bin")):
         raise FileExistsError(
             f"{others[0]} is a checkpoint of another kind, which qcompile.save never replaces; "
@@ -92,10 +119,12 @@ def _check_folder(folder: Path, weights: str) -> None:
         )
 
 
-def _check_loadable(model: nn.Module, entries: dict[str, Any], folder: Path) -> None:
-    """`load` builds the model from its config alone, so no other change to it would last."""
+def _rebuilt(model: nn.Module, entries: dict[str, Any], folder: Path) -> nn.Module:
+    """Loading builds the model from its config alone, so no other change to it would last."""
     try:
-        skeleton = architecture_of(parse_json(json.dumps(entries), folder), folder).skeleton()
+        entries = parse_json(json.dumps(entries), folder)
+        config = config_class_for(entries, folder).from_dict(entries)
+        skeleton: nn.Module = skeleton_of(model_class_for(config, folder), config)
     except (ValueError, TypeError) as error:
         difference: str | None = str(error)
     else:
@@ -105,45 +134,24 @@ def _check_loadable(model: nn.Module, entries: dict[str, Any], folder: Path) -> 
             f"qcompile.save refuses a {type(model).__name__} that qcompile.load could not build "
             f"again from its config: {difference}. qcompile.export takes any model"
         )
+    return skeleton
 
 
 def _first_difference(model: nn.Module, skeleton: nn.Module) -> str | None:
-    state, expected = model.state_dict(), skeleton.state_dict()
+    state, expected = contents.named_state(model), skeleton.state_dict()
     for name in state | expected:
         path, _, member = name.rpartition(".")
         if name not in state:
             return f"{name} is not among its parameters, as after parametrizing or pruning"
-        if is_packed(module := model.get_submodule(path)):
+        tensor, module = state[name]
+        if is_packed(module):
             continue
         if name not in expected:
             return f"the config has no {name}"
-        if state[name].shape != expected[name].shape:
-            return f"{name} is {list(state[name].shape)}, not {list(expected[name].shape)}"
+        if tensor.shape != expected[name].shape:
+            return f"{name} is {list(tensor.shape)}, not {list(expected[name].shape)}"
         built = skeleton.get_submodule(path)
         is_replaced = member == "weight" and type(module) is not type(built)
         if is_replaced and (float_matrix(module) is None) != (float_matrix(built) is None):
             return f"{path} is a {type(module).__name__}, not a {type(built).__name__}"
     return None
-
-
-def _own_checkpoint(model: Any, config: Config) -> tuple[dict[str, Tensor], dict[str, Any]]:
-    """The tensors, and what the metadata says of them."""
-
-    def weights() -> Iterator[tuple[str, Quantized]]:
-        yield from contents.packed_layers(model)
-        for path, layer, layout in contents.layers_to_round(model, config):
-            weight = contents.calibrated_weight(layer, layout)
-            yield path, weight or packing.unpack(round_and_pack(layer.matrix.cpu(), layout), layout)
-
-    tensors: dict[str, Tensor] = {}
-    layers = {}
-    for path, weight in weights():
-        shape = [len(weight.codes), weight.in_features]
-        layers[path] = {"format": str(weight.format), "shape": shape}
-        tensors |= {f"{path}.{part}": x.contiguous() for part, x in own.encode(weight).items()}
-    options = config.for_device(model.device.type)
-    return tensors | contents.float_state(model, layers), {
-        "version": own.VERSION,
-        "layers": layers,
-        "options": {name: getattr(options, name) for name in own.SAVED_OPTIONS},
-    }

@@ -6,34 +6,57 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..serving.transformers_internals import mark_initialized
-from ..weights.layers import QuantizedEmbedding, QuantizedLinear, is_packed
+from ..frontend.in_place import uncompile
+from ..weights.layers import PackedLayer, QuantizedEmbedding, QuantizedStack
+from .transformers_internals import mark_initialized
 
 
 def put_layer(model: nn.Module, path: str, layer: nn.Module) -> None:
-    mark_initialized(layer)
-    model.set_submodule(path, layer.train(model.get_submodule(path).training))
+    """In the place of a module, or of a parameter that stacks experts."""
+    parent, _, name = path.rpartition(".")
+    owner = model.get_submodule(parent)
+    mark_initialized(layer.train(getattr(getattr(owner, name), "training", owner.training)))
+    if isinstance(getattr(owner, name), nn.Parameter):
+        delattr(owner, name)
+    setattr(owner, name, layer)
+
+
+def float_values(model: nn.Module, layer: PackedLayer) -> Tensor:
+    """The weight that a float model would have in the layer's place."""
+    values = layer.dequantize().to(layer.like.dtype)
+    if not isinstance(layer, QuantizedStack):
+        return values
+    owner = next(module for module in model.modules() if layer in module.children())
+    return values.mT.contiguous() if owner.is_transposed else values
 
 
 def unpack_layer(model: nn.Module, layer: nn.Module) -> None:
     """Replaces a layer, and all that are tied to it, by float ones with its values."""
-    if not isinstance(layer, QuantizedLinear | QuantizedEmbedding):
+    if not isinstance(layer, PackedLayer) or layer not in model.modules():
         return
     with torch.inference_mode(False):
-        weight = nn.Parameter(layer.dequantize().to(layer.like.dtype))
+        weight = nn.Parameter(float_values(model, layer))
+    mark_initialized(weight)
     for path, other in list(model.named_modules(remove_duplicate=False)):
-        if is_packed(other) and other.weight is layer.weight:
+        if isinstance(other, QuantizedStack) and other.weight is layer.weight:
+            parent, _, name = path.rpartition(".")
+            setattr(model.get_submodule(parent), name, weight)
+        elif isinstance(other, PackedLayer) and other.weight is layer.weight:
             put_layer(model, path, float_layer(other, weight))
 
 
+def unpack_model(model: Any) -> Any:
+    """Makes it a float model that runs as written."""
+    for layer in list(uncompile(model).modules()):
+        unpack_layer(model, layer)
+    return model
+
+
 def float_layer(packed: Any, weight: nn.Parameter) -> nn.Module:
-    layer: nn.Module
-    if isinstance(packed, QuantizedLinear):
-        layer = nn.Linear(weight.shape[1], len(weight), device="meta")
-        layer.bias = packed.bias
-    else:
-        layer = nn.Embedding(len(weight), weight.shape[1], packed.padding_idx, device="meta")
-    layer.weight = weight
+    if isinstance(packed, QuantizedEmbedding):
+        return packed.in_float(weight)
+    layer = nn.Linear(weight.shape[1], len(weight), device="meta")
+    layer.weight, layer.bias = weight, packed.bias
     return layer
 
 
@@ -78,13 +101,14 @@ def _run_briefly(model: Any) -> None:
 
 
 class _Watched(nn.Module):
-    def __init__(self, layer: QuantizedLinear) -> None:
+    def __init__(self, layer: Any) -> None:
         super().__init__()
-        self.layer, self.bias = layer, layer.bias
+        self.layer = layer
         self.was_called = self.was_read = False
 
-    @property
-    def weight(self) -> Tensor:
+    def __getattr__(self, name: str) -> Any:
+        if name != "weight":
+            return super().__getattr__(name) if name == "layer" else getattr(self.layer, name)
         self.was_read = True
         return self.layer.dequantize().to(self.layer.like.dtype)
 

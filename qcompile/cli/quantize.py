@@ -1,10 +1,9 @@
 """`qcompile quantize`: writes a quantized model, with its tokenizer."""
 
 import argparse
-import shutil
 from typing import Any
 
-from ..checkpoints.files import find_folder
+from ..checkpoints.companions import copy_companions
 from ..checkpoints.loading import load
 from ..checkpoints.saving import save
 from ..frontend.calibrating import calibrate
@@ -13,11 +12,10 @@ from ..messages import format_bytes
 from . import samples
 
 _CALIBRATION_BATCHES = 32
-_PREPROCESSING = ("*token*", "*processor*", "vocab*", "merges.txt", "*.model", "*.jinja")
 
 
 def run(arguments: argparse.Namespace) -> tuple[Any, str]:
-    options, source = dict(arguments.option), find_folder(arguments.model, _PREPROCESSING)
+    options, source = dict(arguments.option), arguments.model
     if arguments.text is None and arguments.format == "qcompile":
         model = load(source, **options)
     else:
@@ -28,9 +26,6 @@ def run(arguments: argparse.Namespace) -> tuple[Any, str]:
         calibrate(model, batches.split(1), **options)
     save(model, arguments.out, arguments.format)
     out = arguments.out.expanduser()
-    if not out.samefile(source):
-        for path in {path for pattern in _PREPROCESSING for path in source.glob(pattern)}:
-            if path.is_file() and path.suffix != ".safetensors":
-                shutil.copyfile(path, out / path.name)
+    copy_companions(model, out, replace=True)
     size = sum(path.stat().st_size for path in out.glob("*.safetensors"))
     return {"folder": str(out), "bytes": size}, f"wrote {format_bytes(size)} to {out}"

@@ -13,6 +13,8 @@ from .nibbles import join_nibbles, split_nibbles
 from .rotation import block_size, pad, padded_size, rotate
 
 SCALE_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
+FACTOR_WIDTH = 256
+"""The input channels that share the factors of their scales."""
 
 
 @dataclass(frozen=True)
@@ -35,9 +37,11 @@ class CodeType:
     output_layer_dtype: ClassVar[str | None] = None
     """The `weight_dtype` that an output layer gets instead."""
     bits: ClassVar[int] = 8
-    """8 or 4."""
+    """From 4 to 8."""
     has_zeros: ClassVar[bool] = False
     """Whether each group has a zero point, of as many bits as a code."""
+    factor_count: ClassVar[int] = 0
+    """One if scales have factors. Two if groups also have a minimum, which has a factor too."""
     group_multiple: ClassVar[int] = 32
     rounds_finely: ClassVar[bool] = False
     """Whether a weight loses as little by rounding as its input does."""
@@ -75,6 +79,10 @@ class CodeType:
             scales.squeeze(-1).to(format.scale_dtype),
             None if zeros is None else zeros.squeeze(-1),
         )
+
+    def levels(self, codes: Tensor) -> Tensor:
+        """What codes stand for, in float32, before zero points and scales."""
+        return codes.float()
 
     def activation_span(self, format: "Format") -> int:
         """How many channels of an input share a scale in `round_spans`."""
@@ -123,7 +131,7 @@ class Format:
 
     code_type: CodeType
     group_size: int
-    """How many input channels share a scale: a multiple of 32, or 0 for all of them."""
+    """How many input channels share a scale: a multiple of 16 or 32, or 0 for all of them."""
     scale_dtype: torch.dtype
     channels: str
     """`plain`, `rotated`, or `ordered_` and a digest of the order."""
@@ -159,7 +167,14 @@ class Format:
         return min(self.group_size or padded_size(in_features), padded_size(in_features))
 
     def group_count(self, in_features: int) -> int:
-        return -(-in_features // self.group_width(in_features))
+        return -(-padded_size(in_features) // self.group_width(in_features))
+
+    def extra_parts(self, in_features: int) -> dict[str, tuple[torch.dtype, int]]:
+        """Which of a weight's `minimums` and `factors` there are, with their dtypes and widths."""
+        count = self.code_type.factor_count
+        minimums = {"minimums": (self.scale_dtype, self.group_count(in_features))}
+        factors = {"factors": (torch.float32, count * -(-in_features // FACTOR_WIDTH))}
+        return [{}, factors, minimums | factors][count]
 
     def to_code_basis(self, weight: Tensor) -> Tensor:
         """The float32 values that a weight's codes stand for."""
@@ -189,6 +204,10 @@ class Quantized(NamedTuple):
     """int32 [in_features]: column `j` of the codes multiplies input channel `order[j]`."""
     conditioning: Conditioning | None = None
     """With one, the codes stand for its remainder."""
+    minimums: Tensor | None = None
+    """Shaped like `scales`. Each is taken from its group's values."""
+    factors: Tensor | None = None
+    """float32. For each `FACTOR_WIDTH` inputs, that of the scales, then that of any minimums."""
 
 
 class Layout(NamedTuple):

@@ -7,6 +7,7 @@ Each 16 output channels make a panel of these parts, filled up to a multiple of 
     scales  [groups, 16]
     trailer [..., 16]       `CodeType.trailer`. Zero points are [groups, 16], and at 4 bits an even
                             group shares its byte with the next, below it.
+    extras  [..., 16]       Any minimums, then any factors: `Format.extra_parts`.
 
 `CodeType.to_words` may order a word's codes otherwise. The tensor has 16 rows to a panel. An order
 of channels follows the last panel, or in a conditioned format these parts, with inputs padded as
@@ -30,6 +31,7 @@ from .conditioning import MOST_DIRECTIONS, Conditioning, row_blocks
 from .format import Format, Layout, Quantized
 from .rotation import padded_size
 from .rounding import conditioning_for
+from .rows import select
 
 PANEL = 16
 DTYPE = torch.int8
@@ -39,10 +41,11 @@ _HEADER = 64
 
 
 def _part_sizes(format: Format, in_features: int) -> list[int]:
-    """The bytes to an output channel of the codes, the scales and the trailer."""
+    """The bytes to an output channel of the codes, the scales, the trailer and the extras."""
     code_type, groups = format.code_type, format.group_count(in_features)
     codes = padded_size(in_features) * code_type.bits // 8
-    return [codes, groups * format.scale_dtype.itemsize, code_type.trailer_size(groups)]
+    extras = [dtype.itemsize * width for dtype, width in format.extra_parts(in_features).values()]
+    return [codes, groups * format.scale_dtype.itemsize, code_type.trailer_size(groups), *extras]
 
 
 def _panel_rows(layout: Layout) -> int:
@@ -132,19 +135,29 @@ def _read_conditioning(packed: Tensor, layout: Layout, rows: Tensor | slice) -> 
 
 
 def pack(weight: Quantized) -> Tensor:
-    format, in_features, codes, scales, _, order, conditioning = weight
-    layout = Layout(format, len(codes), in_features)
-    packed = codes.new_zeros(packed_shape(layout), dtype=DTYPE)
-    words = format.code_type.to_words(codes.view(torch.uint8))
-    sources = words.contiguous().view(torch.int32), scales, format.code_type.trailer(weight)
-    for part, source in zip(_parts(packed, layout), sources, strict=True):
-        if source is not None:
-            part.copy_(_interleave(source))
-    if order is not None:
-        _tail(packed, layout).view(torch.int32)[:in_features] = order
-    if format.conditioned:
-        _write_conditioning(packed, layout, conditioning)
+    layout = Layout(weight.format, len(weight.codes), weight.in_features)
+    packed = weight.codes.new_empty(packed_shape(layout), dtype=DTYPE)
+    pack_into(packed, weight)
     return packed
+
+
+def pack_into(packed: Tensor, weight: Quantized) -> None:
+    """A few rows at a time, so that no further copy of the whole is made."""
+    format, in_features = weight.format, weight.in_features
+    layout = Layout(format, len(weight.codes), in_features)
+    parts = _parts(packed.zero_(), layout)
+    for block in row_blocks(*layout[1:]):
+        rows, panels = select(weight, block), slice(block.start // PANEL, -(-block.stop // PANEL))
+        words = format.code_type.to_words(rows.codes.view(torch.uint8))
+        sources = words.contiguous().view(torch.int32), rows.scales, format.code_type.trailer(rows)
+        extras = (getattr(rows, name) for name in format.extra_parts(in_features))
+        for part, source in zip(parts, (*sources, *extras), strict=True):
+            if source is not None:
+                part[panels] = _interleave(source)
+    if weight.order is not None:
+        _tail(packed, layout).view(torch.int32)[:in_features] = weight.order
+    if format.conditioned:
+        _write_conditioning(packed, layout, weight.conditioning)
 
 
 def unpack(packed: Tensor, layout: Layout, rows: Tensor | None = None) -> Quantized:
@@ -152,7 +165,7 @@ def unpack(packed: Tensor, layout: Layout, rows: Tensor | None = None) -> Quanti
     format, out_features, in_features = layout
     chosen = slice(out_features) if rows is None else rows
     code_type, zeros, order = format.code_type, None, None
-    words, scales, trailer = _parts(packed, layout)
+    words, scales, trailer, *rest = _parts(packed, layout)
     words = _items(words, torch.int32, chosen).view(torch.uint8)
     codes = code_type.from_words(words).view(code_type.dtype)
     scales = _items(scales, format.scale_dtype, chosen)
@@ -161,7 +174,9 @@ def unpack(packed: Tensor, layout: Layout, rows: Tensor | None = None) -> Quanti
     if format.ordered:
         order = _tail(packed, layout).view(torch.int32)[:in_features]
     conditioning = _read_conditioning(packed, layout, chosen)
-    return Quantized(format, in_features, codes, scales, zeros, order, conditioning)
+    kinds = zip(format.extra_parts(in_features).items(), rest, strict=True)
+    extras = {name: _items(part, dtype, chosen) for (name, (dtype, _)), part in kinds}
+    return Quantized(format, in_features, codes, scales, zeros, order, conditioning, **extras)
 
 
 def pack_panels(rows: Tensor, format: Format, panels: Tensor) -> None:

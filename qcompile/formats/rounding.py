@@ -1,9 +1,10 @@
 """Rounding a weight to the nearest values of a format, and reading the values back."""
 
+import torch
 from torch import Tensor
 
 from .conditioning import Conditioning, choose_conditioning
-from .format import Format, Quantized
+from .format import FACTOR_WIDTH, Format, Quantized
 from .groups import in_groups
 from .rotation import rotate_back
 
@@ -22,11 +23,19 @@ def quantize(weight: Tensor, format: Format) -> Quantized:
 
 
 def code_values(weight: Quantized) -> Tensor:
-    """`(codes - zeros) * scales` in float32, in the columns of the codes."""
-    values = in_groups(weight.codes.float(), weight.format.group_width(weight.in_features))
+    """`(codes - zeros) * scales - minimums` in float32, in the columns of the codes."""
+    code_type, width = weight.format.code_type, weight.format.group_width(weight.in_features)
+    values, scales = in_groups(code_type.levels(weight.codes), width), weight.scales
     if weight.zeros is not None:
         values = values - weight.zeros[..., None]
-    return (values * weight.scales[..., None]).flatten(1)[:, : weight.codes.shape[1]]
+    if weight.factors is not None:
+        spans = torch.arange(scales.shape[1], device=scales.device) * width // FACTOR_WIDTH
+        factors = weight.factors.unflatten(1, (-1, code_type.factor_count))[:, spans]
+        scales = scales * factors[..., 0]
+    values = values * scales[..., None]
+    if weight.minimums is not None:
+        values = values - (weight.minimums * factors[..., 1])[..., None]
+    return values.flatten(1)[:, : weight.codes.shape[1]]
 
 
 def dequantize(weight: Quantized) -> Tensor:

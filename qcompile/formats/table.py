@@ -5,6 +5,7 @@ import re
 
 import torch
 
+from .blocks import BLOCK_CODES
 from .format import CodeType, Format
 from .fp8 import Fp8
 from .int8 import Int8
@@ -16,6 +17,7 @@ CODE_TYPES: list[CodeType] = [
     Uint4(),
     Uint8(),
     Fp8(),
+    *BLOCK_CODES,
 ]
 """Of the rows with one `weight_dtype`, float weights are rounded to the first."""
 

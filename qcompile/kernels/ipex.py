@@ -67,7 +67,7 @@ class IpexInt4(IpexLinear):
             QuantMethod,
         )
 
-        format, in_features, codes, scales, zeros, order, _ = weight
+        format, in_features, codes, scales, zeros, order, *_ = weight
         assert zeros is not None
         # Its kernels take whole blocks of output channels.
         codes, scales, zeros = (F.pad(x, (0, 0, 0, -len(x) % 64)) for x in (codes, scales, zeros))
@@ -101,7 +101,7 @@ class IpexInt8(IpexLinear):
     def lay_out_codes(self, weight: Quantized) -> tuple[_Prepacked]:
         from intel_extension_for_pytorch.quantization import WoqWeightDtype
 
-        format, in_features, codes, scales, zeros, order, _ = weight
+        format, in_features, codes, scales, zeros, order, *_ = weight
         if zeros is not None:
             codes, zeros = (codes ^ 128).view(torch.int8), zeros.float() - 128
         width, scales = format.group_width(in_features), scales.float()

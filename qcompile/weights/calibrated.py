@@ -54,7 +54,7 @@ class Calibration:
         return not self.is_stale
 
     def packed_for(self, parameter: Tensor, view: WeightView, kernel: Kernel) -> Tensor | None:
-        """None unless the kernel wants this format, for the whole or for a run of a layer's rows."""
+        """None unless the kernel wants this format, for the whole or for a run of its rows."""
         format, out_features, in_features = self.layout
         if not isinstance(kernel, QuantizedKernel) or kernel.layout.format != format:
             return None

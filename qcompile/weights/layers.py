@@ -1,6 +1,6 @@
 """Layers that hold a packed weight and no float one."""
 
-from typing import Any
+import copy
 
 import torch
 from torch import Tensor, nn
@@ -92,19 +92,34 @@ class QuantizedEmbedding(PackedLayer, nn.Embedding):
         self,
         packed: Tensor,
         layout: Layout,
-        original: nn.Embedding,
+        original: nn.Module,
         factor: float | str | None = None,
         dtype: torch.dtype = torch.float32,
     ) -> None:
         """`factor` multiplies the rows: a number, or the name of a buffer of `original`."""
         super().__init__(packed, layout, dtype)
-        self.original_class, self.factor = type(original), factor
-        adopt_attributes(self, original)
+        self.factor = factor
+        shell = copy.deepcopy(original, {id(original.weight): None})
+        self._shell = (shell,)  # In a tuple, it is no submodule.
+        for name, value in vars(shell).items():
+            if not name.startswith("_") and not hasattr(self, name):
+                setattr(self, name, value)
+        for name, buffer in shell.named_buffers(recurse=False):
+            self.register_buffer(name, buffer, persistent=name in shell.state_dict())
+
+    def in_float(self, weight: nn.Parameter) -> nn.Module:
+        """An embedding of the original class."""
+        layer = copy.deepcopy(self._shell[0])
+        layer.weight = weight
+        for name, _ in list(layer.named_buffers(recurse=False)):
+            setattr(layer, name, self.get_buffer(name))
+        return layer
 
     def forward(self, input: Tensor) -> Tensor:
         rows = self._values(self.weight, input).to(self.like.dtype)
         if isinstance(self.factor, str):
-            return rows * getattr(self, self.factor).to(rows.dtype)
+            factor: Tensor = getattr(self, self.factor)
+            return rows * factor.to(rows.dtype)
         return rows if self.factor is None else rows * self.factor
 
 
@@ -131,14 +146,3 @@ class QuantizedStack(PackedLayer):
 
     def extra_repr(self) -> str:
         return f"{len(self.weight)} x {super().extra_repr()}"
-
-
-def adopt_attributes(layer: nn.Module, source: nn.Module) -> None:
-    """Gives a layer the public attributes and the buffers of `source` that it lacks."""
-    state: dict[str, Any] = source.state_dict()
-    for name, value in vars(source).items():
-        if not name.startswith("_") and not hasattr(layer, name):
-            setattr(layer, name, value)
-    for name, buffer in source.named_buffers(recurse=False):
-        if not hasattr(layer, name):
-            layer.register_buffer(name, buffer, persistent=name in state)

@@ -40,8 +40,12 @@ def use_by_owners(model: nn.Module, path: str) -> Use:
 def is_named_from_above(model: nn.Module, name: str) -> bool:
     """Whether they reach into a module for this parameter of it."""
     steps = tuple(name.split("."))
-    owners = (type(model.get_submodule(".".join(steps[:depth]))) for depth in range(len(steps) - 1))
-    return any(steps[-2:] in itertools.pairwise(way) for owner in owners for way in _uses(owner))
+    owners: list[type] = [
+        type(model.get_submodule(".".join(steps[:i]))) for i in range(len(steps) - 1)
+    ]
+    return any(
+        steps[-2:] in set(itertools.pairwise(way)) for owner in owners for way in _uses(owner)
+    )
 
 
 @functools.lru_cache(maxsize=256)

@@ -38,9 +38,9 @@ def _graph_of(module: nn.Module) -> Graph | None:
     """None if the module does not take a matrix of ids."""
     with fake_tensors(), torch.no_grad():
         twin, ids = fake_twin(module), torch.empty(2, 3, dtype=torch.long)
-        tensors = {"input": ids, "weight": twin.get_parameter("weight")}
+        tensors = {"input": ids, **dict(twin.named_parameters()), **dict(twin.named_buffers())}
         try:
-            return record(lambda: twin.forward(ids), tensors | dict(twin.named_buffers()))
+            return record(lambda: twin.forward(ids), tensors)
         except Exception:  # The input is a guess, and a module may reject it in any way.
             return None
 
@@ -50,7 +50,7 @@ def _table_in(graph: Graph) -> Table | None:
     result = graph.find_nodes(op="output")[0].args[0]
     name, operands = call(result)
     rows, factor = operands if name == "mul" else (result, None)
-    if call(rows) != ("embedding", (ids, weight)) or dtype(result) is not dtype(weight):  # type: ignore[arg-type]
+    if call(rows) != ("embedding", (ids, weight)) or dtype(result) is not dtype(weight):
         return None
     if not isinstance(factor, Node):
         return Table(factor)

@@ -1,6 +1,6 @@
 """AWQ's GEMM layout."""
 
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 
@@ -9,7 +9,7 @@ from ..reader import INT32, Reader, split_words, unrotated, words_for
 
 
 class Awq(Reader):
-    markers = ("qweight",)
+    markers: ClassVar = {".qweight": ".weight"}
     settings_file = "quant_config.json"
 
     def __init__(self, *arguments: Any) -> None:
@@ -17,14 +17,15 @@ class Awq(Reader):
         self.setting(self.settings, "bits", self.settings.get("w_bit", 4), 4)
         self.setting(self.settings, "version", self.settings.get("format", "gemm"), "gemm")
         self.setting(self.settings, "zero_point", True, True)
+        self.group_size = self.settings.get("group_size", self.settings.get("q_group_size", 128))
+        self.check_group(self.group_size)
 
     def features(self, layer: str) -> tuple[int, ...]:
-        inputs, words = self.tensors.shape(f"{layer}.qweight")
+        inputs, words = self.dimensions(f"{layer}.qweight", 2)
         return 8 * words, inputs
 
     def read(self, layer: str, outputs: int, inputs: int) -> Quantized:
-        group_size = self.settings.get("group_size", self.settings.get("q_group_size", 128))
-        width = self.group_width(group_size, inputs)
+        width = self.group_width(self.group_size, inputs)
         groups = -(-inputs // width)
 
         def fields(name: str, rows: int) -> torch.Tensor:

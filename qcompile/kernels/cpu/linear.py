@@ -24,8 +24,8 @@ from . import memory
 from .native import NativeKernel, targets
 
 
-def allocate_packed(layout: Layout) -> Tensor:
-    return _allocate(*packing.packed_shape(layout))
+def allocate_packed(layout: Layout, *stack: int) -> Tensor:
+    return _allocate(*stack, *packing.packed_shape(layout))
 
 
 def _allocate(*shape: int) -> Tensor:

@@ -55,7 +55,7 @@ class TritonLinear(TritonKernel, QuantizedKernel):
 
     def lay_out(self, weight: Quantized) -> tuple[Tensor | None, ...]:
         """Scales and zero points by group first, so that a tile's are consecutive."""
-        format, _, codes, scales, zeros, order, _ = weight
+        format, _, codes, scales, zeros, order, *_ = weight
         codes = format.code_type.join(codes)
         zeros = None if zeros is None else zeros.T.contiguous()
         conditioning = _with_room(weight) if format.conditioned else (None, None, None)
