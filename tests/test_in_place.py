@@ -144,18 +144,6 @@ def test_a_return_to_eager_is_announced(monkeypatch):
     assert "limit of graphs" in str(qcompile.explain(model))
 
 
-def test_hooks_that_used_up_the_graphs_take_the_limit_with_them(monkeypatch):
-    monkeypatch.setattr(tracing, "GRAPH_LIMIT", 2)
-    model, x, seen = qcompile.compile(mlp()), torch.randn(5, 64), []
-    hook = model[1].register_forward_hook(lambda *_: seen.append(str(seen)))
-    with pytest.warns(UserWarning, match="runs in float"):
-        [model(x) for _ in range(3)]
-    hook.remove()
-    assert "limit of graphs" in str(qcompile.explain(model))
-    assert error(model(x), as_written(model, x)) > 0
-    assert "limit of graphs" not in str(qcompile.explain(model))
-
-
 def test_sixteen_cold_threads_compile_one_graph():
     model, inputs = qcompile.compile(mlp()), [torch.randn(2 + i, 64) for i in range(16)]
     with ThreadPoolExecutor(16) as pool:

@@ -4,27 +4,39 @@ import contextlib
 import functools
 import warnings
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from typing import Any
 
 import torch
 from torch import nn
+from torch.fx import GraphModule
 
-from ..backend import ModelBackend
+from ..backend import FindModel, ModelBackend
 from ..config import Config
 from ..torch_internals.dynamo import (
-    forward_hooks,
     is_torchs_own,
     is_tracing,
     never_start_at,
     other_tracer,
+    stance,
 )
+from ..torch_internals.steering import steered_by
 from ..weights.notes import set_note
+from .adapters import remove_twin
+from .allowance import Call
+from .choosing import CallGuide, Chooser
+from .parts import Caller, Parts, has_part, in_parts
 from .stand_in import StandIn, stand_in_of
 from .tracing import Traced
+from .untraced import LayerGraphs, QuantizedProducts, not_quantizing
 
 _suspended: ContextVar[bool] = ContextVar("suspended", default=False)
+_running: ContextVar[Call] = ContextVar("running")
+
+
+class _GoesInParts(Exception):
+    """The first frame's trace has shown that, before any of the call has run."""
 
 
 @contextlib.contextmanager
@@ -42,11 +54,13 @@ class CompiledForward(StandIn):
 
     __slots__ = (
         "_frame",
-        "_hooks_at_limit",
+        "_has_note",
+        "_layer_graphs",
         "_offloading",
-        "_ran_in_float",
+        "_parts",
         "_root",
         "_trace",
+        "chooser",
         "config",
         "path",
     )
@@ -60,10 +74,15 @@ class CompiledForward(StandIn):
         """The module's name in `root`."""
         self._frame = _framed(module, path)
         self._root = weakref.ref(self._frame if root is None else root)
-        self._trace: list[Traced] = []
-        self._ran_in_float = False
-        self._hooks_at_limit: tuple[int, ...] | None = None
+        self._has_note = False
+        self._drop_graphs()
         self._offloading: tuple[weakref.ref[Any], bool] | None = None
+
+    def _drop_graphs(self) -> None:
+        self._trace: list[Traced] = []
+        self.chooser: Chooser | None = None
+        self._parts = Parts(self._new_caller)
+        self._layer_graphs = LayerGraphs(ModelBackend(root := self._find_root(), self.config), root)
 
     @property
     def root(self) -> nn.Module:
@@ -76,7 +95,9 @@ class CompiledForward(StandIn):
 
     def remove(self) -> None:
         super().remove()
-        self._trace = []
+        self._drop_graphs()
+        for part in self.module.modules():
+            remove_twin(part)
 
     def __reduce__(self) -> tuple[Any, ...]:
         parts = [
@@ -118,36 +139,72 @@ class CompiledForward(StandIn):
         return type(self.module).forward(self.module, *args, **kwargs)
 
     def run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if self._ran_in_float:
-            self._ran_in_float = False
+        outer, chooser = _running.get(None), self._chooser()
+        if self._has_note and (outer is None or self.module is self.root):
+            self._has_note = False
             set_note(self.root, "latest call", None)
-        return self._traced()(args, kwargs)
+        token = _running.set(Call(args, kwargs, chooser.allowance, outer))
+        try:
+            with not_quantizing():
+                if not chooser.needs_python():
+                    with contextlib.suppress(_GoesInParts):
+                        return self._traced()(args, kwargs)
+                return self.untraced(args, kwargs)
+        finally:
+            _running.reset(token)
 
     def may_trace(self) -> bool:
-        return True
+        return self._chooser().may_trace(_running.get())
 
     def may_trace_after_break(self) -> bool:
-        return True
+        return self._chooser().may_trace_after_break(_running.get())
 
     def steering(self) -> contextlib.AbstractContextManager[object]:
-        return contextlib.nullcontext()
+        return steered_by(CallGuide(_running.get()))
 
     def untraced(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        return self.as_written(*args, **kwargs)
+        if torch.is_grad_enabled():
+            self.on_float_call("it may need gradients; torch.no_grad() turns the speed on")
+        elif stance() == "force_eager":
+            self.on_float_call("torch's stance was force_eager")
+        else:
+            return self._as_python(args, kwargs)
+        with suspended():
+            return self.as_written(*args, **kwargs)
+
+    def _as_python(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        call, chooser, home = _running.get(), self._chooser(), compiled_forward(self.root) or self
+        parts = chooser.parts(call, home._parts)
+        is_chain = bool(parts) and parts[0].module is self.module
+        forward = parts[0] if is_chain else self.as_written
+        if call.is_refused:
+            self._note_call("with only its linear layers quantized, as no graph serves all sizes")
+        elif chooser.survey().hooked:
+            self._note_call("its hooks as Python, and the parts between them as graphs")
+        with in_parts(parts), QuantizedProducts(home._layer_graphs):
+            return forward(*args, **kwargs)
 
     def on_float_call(self, reason: str) -> None:
-        set_note(self.root, "latest call", f"The latest call ran in float, because {reason}.")
+        self._note_call(f"in float, because {reason}")
+
+    def _note_call(self, how: str) -> None:
+        set_note(self.root, "latest call", f"The latest call ran {how}.")
         for forward in filter(None, (self, compiled_forward(self.root))):
-            forward._ran_in_float = True
+            forward._has_note = True
 
     def on_graph_break(self) -> None:
         """Between graphs Dynamo runs torch's own layers as written, so they get a way in."""
-        for path, part in self.module.named_modules(prefix=self.path):
-            if has_matrices(part) and not is_compiled(part) and is_torchs_own(part):
+        call, chooser = _running.get(), self._chooser()
+        if chooser.goes_in_parts(call, is_first_frame=True):
+            raise _GoesInParts
+        chooser.surveys_each_call = True
+        inside = set(chooser.subject(call).modules())
+        for path, part in self.root.named_modules():
+            is_bare = part in inside and not (is_compiled(part) or has_part(part))
+            if is_bare and has_matrices(part) and is_torchs_own(part):
                 CompiledForward(part, self.root, self.config, path).install(as_method=True)
 
     def on_graph_limit(self) -> None:
-        self._hooks_at_limit = forward_hooks(self.module)
         text = (
             f"{type(self.module).__name__} runs in float for new kinds of call, because it has "
             "reached the limit of graphs. TORCH_LOGS=recompiles says what they differ in."
@@ -173,18 +230,33 @@ class CompiledForward(StandIn):
             answer = self._offloading = weakref.ref(hook), is_offloaded
         return answer[1]
 
-    def _traced(self) -> Traced:
-        # Hooks that count or record can use up the graphs, which must not outlast them.
-        if self._hooks_at_limit is not None and self._hooks_at_limit != forward_hooks(self.module):
-            self._hooks_at_limit, self._trace = None, []
+    def _chooser(self) -> Chooser:
+        if (chooser := self.chooser) is not None and chooser.has_lost_a_traced_hook():
+            self._drop_graphs()
             set_note(self.module, "graph limit", None)
+        if (chooser := self.chooser) is None:
+            chooser = self.chooser = Chooser(self.module, self.root, self.config)
+        return chooser
+
+    def _new_caller(self) -> "CompiledForward":
+        return CompiledForward(Caller().eval(), self.root, self.config)
+
+    def _find_root(self) -> FindModel:
+        return functools.partial(_root_of, weakref.ref(self))
+
+    def _traced(self) -> Traced:
         if not (trace := self._trace):
-            backend = ModelBackend(functools.partial(_root_of, weakref.ref(self)), self.config)
-            # XLA compiles for each shape anyway, and some of its operators reject open sizes.
-            dynamic = all(weight.device.type != "xla" for weight in self.module.parameters())
+            label, dynamic = type(self.module).__name__, self._chooser().sizes_are_open
             # Of threads that get here together, the first to append wins.
-            trace.append(Traced(self, backend, type(self.module).__name__, dynamic))
+            trace.append(Traced(self, _Backend(self._find_root(), self.config), label, dynamic))
         return trace[0]
+
+
+class _Backend(ModelBackend):
+    def __call__(self, module: GraphModule, inputs: list[Any]) -> Callable[..., Any]:
+        compiled, call = super().__call__(module, inputs), _running.get()
+        call.allowance.note_graph(call, module, inputs)
+        return compiled
 
 
 # After a graph break Dynamo may run `__call__` as Python, and must not trace what that leads to.

@@ -18,7 +18,7 @@ _WAYS_TO_COPY = {
 _FUNCTION_ATTRIBUTES = "__name__", "__qualname__", "__code__", "__globals__", "__annotations__"
 
 
-class _LikeWrapped:
+class LikeWrapped:
     """Looks like the method that it replaces to whoever inspects that."""
 
     # `functools.wraps` copies a `__dict__`, and with it whatever that keeps alive.
@@ -35,7 +35,7 @@ class _LikeWrapped:
         raise AttributeError(name)
 
 
-class _Override(_LikeWrapped):
+class _Override(LikeWrapped):
     """One method of a stand-in. Whoever still holds it after `remove` gets the original."""
 
     __slots__ = ("name", "owner")
@@ -56,7 +56,7 @@ class _Override(_LikeWrapped):
         return getattr(self.owner, _WAYS_TO_COPY.get(self.name, self.name))(*args, **kwargs)
 
 
-class StandIn(_LikeWrapped):
+class StandIn(LikeWrapped):
     """Is called in place of a module's `forward`. A copy or a pickle gets one of its own."""
 
     __slots__ = ("__weakref__", "is_removed", "module", "replaced")
@@ -140,6 +140,15 @@ def stand_in_of(module: object) -> StandIn | None:
     """Found by a method that nobody else wraps, as they may `forward`."""
     override = getattr(module, "__dict__", {}).get("__reduce_ex__")
     return override.owner if isinstance(override, _Override) else None
+
+
+def state_as_written(module: nn.Module) -> dict[str, Any]:
+    """A copy of its attributes, as they would be without a stand-in."""
+    bare = object.__new__(type(module))
+    vars(bare).update(vars(module))
+    if (stand_in := stand_in_of(module)) is not None:
+        stand_in._withdraw_from(bare)
+    return vars(bare)
 
 
 def _create_copy(create: Callable[..., nn.Module], arguments: tuple[Any, ...]) -> nn.Module:

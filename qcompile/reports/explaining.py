@@ -69,11 +69,17 @@ def explain(model: Any) -> Report:
     return Report(
         sites=[*sites.values(), *unseen],
         coverage=covered / total if total else 0.0,
-        graphs=len({id(record.planner) for record in records}),
+        graphs=_traced_graphs(records),
         config_hash=digest(sorted(set(filter(None, hashes.values())))),
         notes=[*notes_on(model), *_notes(model, records)],
         outlines=_outlines(records),
     )
+
+
+def _traced_graphs(records: list[Record]) -> int:
+    """Those of single layers took no trace, and count as one only if there is no other."""
+    roots = {record.planner.captured.root for record in records}
+    return sum("is_untraced" not in root.meta for root in roots) or len(records[:1])
 
 
 def _outlines(records: list[Record]) -> list[Graph]:

@@ -1,0 +1,158 @@
+"""Gives graphs of their own to the parts of a module that runs as Python."""
+
+import collections
+import contextlib
+import itertools
+import threading
+import weakref
+from collections.abc import Callable, Hashable, Iterator, MutableMapping
+from typing import Any
+
+from torch import Tensor, nn
+
+from ..torch_internals.dynamo import is_tracing
+from .adapters import is_adapted
+from .stand_in import LikeWrapped, stand_in_of, state_as_written
+from .survey import Survey
+
+_STATELESS = (Tensor, tuple, int, float, str, type(None))
+_CONTAINERS = (nn.ModuleList, nn.ModuleDict)
+
+_LOCK = threading.Lock()
+_borrowers: collections.Counter[nn.Module] = collections.Counter()
+"""How many calls under way have given each module a `forward`."""
+
+
+class Caller(nn.Module):
+    """Takes the module to run as an argument, so that like modules can share a graph."""
+
+    def forward(self, part: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        return type(part).forward(part, *args, **kwargs)
+
+
+class Parts:
+    """Of one model."""
+
+    def __init__(self, compile_caller: Callable[[], Callable[..., Any]]) -> None:
+        self._compile_caller = compile_caller
+        self.shared: dict[Hashable, Callable[..., Any]] = {}
+        self.own: MutableMapping[nn.Module, Callable[..., Any]] = weakref.WeakKeyDictionary()
+
+    def caller(self, callers: MutableMapping[Any, Any], key: Hashable) -> Callable[..., Any]:
+        found: Callable[..., Any] = callers.get(key) or callers.setdefault(
+            key, self._compile_caller()
+        )
+        return found
+
+    def below(self, module: nn.Module, survey: Survey) -> list["Part"]:
+        """The largest that call no hook. A `Chain` for the module itself comes first."""
+        found: list[Part] = []
+        children = list(module.children())
+        is_sequence = type(module).forward is nn.Sequential.forward and not _is_patched(module)
+        if is_sequence and module in survey.above_python:
+            found.append(chain := Chain(module, self, survey))
+            children = [link for link in chain.links if isinstance(link, nn.Module)]
+        for child in children:
+            # A compiled module sees to its own parts.
+            if stand_in_of(child) is not None or is_plain_layer(child):
+                continue
+            is_python = child in survey.above_python or _is_patched(child) or is_adapted(child)
+            if is_python or isinstance(child, _CONTAINERS):
+                found += self.below(child, survey)
+            elif _has_weights(child):
+                found.append(Part(child, self))
+        return found
+
+
+def _is_patched(module: nn.Module) -> bool:
+    """Whether somebody else has set its `forward`."""
+    return not isinstance(state_as_written(module).get("forward"), Part | None)
+
+
+def _has_weights(module: nn.Module) -> bool:
+    return any(weight.dim() > 1 for weight in module.parameters())
+
+
+def wraps_a_stack(module: nn.Module) -> bool:
+    """Whether it leaves a list of blocks to a compiled part, as a model does to its encoder."""
+    compiled = (child for child in module.children() if stand_in_of(child) is not None)
+    return any(isinstance(x, nn.ModuleList) for child in compiled for x in child.modules())
+
+
+def is_plain_layer(module: nn.Module) -> bool:
+    """A graph would gain nothing over the layer's own `forward` under `QuantizedProducts`."""
+    return type(module).forward in (nn.Linear.forward, nn.Embedding.forward)
+
+
+class Part(LikeWrapped):
+    """Is a module's `forward` only during a call, since the whole model's graphs would notice."""
+
+    __slots__ = ("_kind", "_parts", "module")
+
+    def __init__(self, module: nn.Module, parts: Parts) -> None:
+        self.module, self._parts = module, parts
+        self._kind = type(module), tuple(weight.shape for weight in module.parameters())
+
+    @property
+    def __wrapped__(self) -> Any:
+        return type(self.module).forward.__get__(self.module)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return getattr, (self.module, "forward")
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if is_tracing():
+            return type(self.module).forward(self.module, *args, **kwargs)
+        # Each layer has its own place in a cache, and so its own graph.
+        if all(isinstance(x, _STATELESS) for x in (*args, *kwargs.values())):
+            caller = self._parts.caller(self._parts.shared, self._kind)
+        else:
+            caller = self._parts.caller(self._parts.own, self.module)
+        return caller(self.module, *args, **kwargs)
+
+
+class Chain(Part):
+    """An `nn.Sequential`, in which each run of layers between two hooks is one part."""
+
+    __slots__ = ("links",)
+
+    def __init__(self, module: Any, parts: Parts, survey: Survey) -> None:
+        super().__init__(module, parts)
+        self.links: list[Callable[..., Any]] = []
+        in_python = survey.hooked | survey.above_python
+        for is_python, layers in itertools.groupby(module, in_python.__contains__):
+            run = nn.Sequential(*layers)
+            is_part = not is_python and len(run) > 1 and _has_weights(run)
+            self.links += [Part(run, parts)] if is_part else run
+
+    def __call__(self, input: Any) -> Any:
+        for link in self.links:
+            input = link(input)
+        return input
+
+
+@contextlib.contextmanager
+def in_parts(parts: list[Part]) -> Iterator[None]:
+    with _LOCK:
+        for part in parts:
+            vars(part.module).setdefault("forward", part)
+            _borrowers[part.module] += 1
+    try:
+        yield
+    finally:
+        with _LOCK:
+            for part in parts:
+                _borrowers[part.module] -= 1
+                if not _borrowers[part.module]:
+                    del _borrowers[part.module]
+                    if has_part(part.module):
+                        del vars(part.module)["forward"]
+
+
+def has_part(module: nn.Module) -> bool:
+    return isinstance(vars(module).get("forward"), Part)
+
+
+def is_in_parts(module: nn.Module) -> bool:
+    """Whether another thread runs it so now."""
+    return bool(_borrowers) and any(part in _borrowers for part in list(module.modules())[1:])
