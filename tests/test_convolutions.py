@@ -148,6 +148,27 @@ def test_depthwise_grouped_and_thin_layers_run_in_float_inside_the_program():
     ]
 
 
+def test_a_mobile_block_is_one_step_for_each_convolution():
+    block = nn.Sequential(
+        *(nn.Conv2d(40, 128, 1), batch_norm(128), nn.ReLU6(inplace=True)),
+        *(nn.Conv2d(128, 128, 3, padding=1, groups=128), batch_norm(128), nn.Hardswish(True)),
+        *(nn.Conv2d(128, 40, 1), batch_norm(40)),
+    )
+    model, x = (
+        branches(Apply(lambda m, x: x + m.block(x), block=block)),
+        torch.randn(1, 3, 9, 9) * 9,
+    )
+    assert_alike(compiled(model)(x), model(x), 0.015)
+    assert kinds_of_step(model)[1:-1] == ["FloatConvolution", "Convolution"] * 2
+
+
+def test_tiny_inputs_stay_right_and_the_thread_keeps_its_denormals():
+    model, x = after_stem(nn.Conv2d(40, 32, 3, bias=False)), torch.randn(1, 3, 6, 6) * 1e-30
+    model[0].bias.zero_()
+    assert_alike([compiled(model)(x)], [model(x)], 0.015)
+    assert torch.tensor(1e-30) * 1e-10 > 0
+
+
 def test_pooling_norms_and_arithmetic_keep_channels_last():
     scale = torch.rand(40, 1, 1)
     model = branches(

@@ -34,6 +34,10 @@ OPERATIONS = {
         f(x * scale) for f in (torch.cos, torch.sin) for scale in (1, 3e5, 1e12)
     ],
     "activations": lambda x, n: [f(x.clamp(-9, 9)) for f in (F.gelu, F.silu)],
+    "piecewise activations": lambda x, n: (
+        [f(x * 5) for f in (F.relu6, F.hardsigmoid, F.hardtanh, F.leaky_relu)]
+        + [F.hardswish(x.clamp(-9, 9) * 5)]
+    ),
     "comparisons": lambda x, n: [
         x > 0.1,
         x <= x[:1],

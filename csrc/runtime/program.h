@@ -3,6 +3,7 @@
 
 #include "attention/attend.h"
 #include "convolution/channel_norm.h"
+#include "convolution/denormals.h"
 #include "convolution/float_convolution.h"
 #include "linear/experts.h"
 #include "linear/float_linear.h"
@@ -110,6 +111,7 @@ void run_steps(const Phase& phase, const Frame& frame, double* seconds) {
     const auto start = seconds ? Clock::now() : Clock::time_point{};
     const auto run = [&](const auto& kind) {
       if constexpr (std::is_same_v<decltype(kind), const Linear&>) {
+        const auto mode = kind.patches ? std::make_optional<WithoutDenormals>() : std::nullopt;
         LinearShare(kind, frame).run(weights_after(step, phase, frame));
       } else {
         run_step(kind, frame);

@@ -15,7 +15,8 @@ using Index = std::int64_t;
 
 QCOMPILE_ENUM(Type, float32, bfloat16, float16, boolean, int8, float8_e4m3fn, float8_e5m2, int32,
               int64)
-QCOMPILE_ENUM(Activation, none, relu, gelu, gelu_tanh, silu, quick_gelu)
+QCOMPILE_ENUM(Activation, none, relu, gelu, gelu_tanh, silu, quick_gelu, relu6, hardsigmoid,
+              hardswish)
 
 // An integer that a call decides: `constant` plus one of the program's polynomials. The first of
 // those is zero.
@@ -252,7 +253,7 @@ struct Integer {
 // The activations come last, in the order of `Activation`.
 QCOMPILE_ENUM(Operation, copy, abs, add, sub, mul, div, floor_divide, eq, ne, lt, le, maximum,
               minimum, where, sqrt, rsqrt, exp, tanh, sigmoid, cos, sin, relu, gelu, gelu_tanh,
-              silu, quick_gelu)
+              silu, quick_gelu, relu6, hardsigmoid, hardswish)
 
 struct Elementwise {
   Operation operation;

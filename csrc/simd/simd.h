@@ -162,6 +162,9 @@ QCOMPILE_INLINE Values sigmoid_weighted(const Values& x, Coefficients... coeffic
   return Values::of([&](int i) { return x[i] / (power[i] + 1.f); });
 }
 
+QCOMPILE_INLINE Floats relu6(Floats x) { return min(splat(6.f), max(Floats{}, x)); }
+QCOMPILE_INLINE Floats hardsigmoid(Floats x) { return relu6(x + 3.f) * (1.f / 6); }
+
 template <bool kPrecise = false, class Values>
 QCOMPILE_INLINE Values activate(Activation activation, const Values& x) {
   switch (activation) {
@@ -174,6 +177,9 @@ QCOMPILE_INLINE Values activate(Activation activation, const Values& x) {
       return sigmoid_weighted<kPrecise>(x, 1.59576912f, 1.59576912f * 0.044715f);
     case Activation::silu: return sigmoid_weighted<kPrecise>(x, 1.f);
     case Activation::quick_gelu: return sigmoid_weighted<kPrecise>(x, 1.702f);
+    case Activation::relu6: return Values::of([&](int i) { return relu6(x[i]); });
+    case Activation::hardsigmoid: return Values::of([&](int i) { return hardsigmoid(x[i]); });
+    case Activation::hardswish: return Values::of([&](int i) { return x[i] * hardsigmoid(x[i]); });
     default: return x;
   }
 }

@@ -16,6 +16,7 @@ from ..graph.effects import Effects
 from ..graph.spellings import call
 from ..graph.values import dtype, is_float, number
 
+_PIECEWISE = "relu", "relu6", "hardsigmoid", "hardswish"
 # All smooth, so formulas that agree on the probe agree between its points too.
 _SMOOTH: dict[str, Callable[..., Any]] = {
     "add": operator.add,
@@ -51,8 +52,10 @@ def find_activations(graph: Graph, effects: Effects) -> None:
         name, args = call(node)
         if not is_float(node) or not name:
             continue
-        if name == "relu":
-            substitute(node, nodes.activation, args[0], "relu")
+        if name == "clamp" and tuple(map(number, args[1:])) == (0, 6) and is_float(args[0]):
+            name = "relu6"
+        if name in _PIECEWISE:
+            substitute(node, nodes.activation, args[0], name)
         elif name in _SMOOTH:
             formulas[node] = _formulas(node, formulas)
             for source, values, involved in formulas[node]:

@@ -1,6 +1,7 @@
 """Writes the steps of the nodes whose channels are last."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 from torch.fx import Node
 
@@ -63,7 +64,10 @@ def _convolution(writer: GraphWriter, node: Node, kernel: BaseKernel | None) -> 
         rectified=epilogue.rectified,
     )
     if isinstance(kernel, QuantizedKernel):
-        writer.add(Convolution(x, _patches(taps, output), kernel.rounding, branch))
+        rounding, patches = kernel.rounding, _patches(taps, output)
+        if rounding.activation_scheme == "dynamic" and patches.taps > 1:
+            rounding = replace(rounding, activation_scheme="patches")
+        writer.add(Convolution(x, patches, rounding, branch))
     else:
         writer.add(FloatConvolution(x, _patches(taps, output), groups, branch))
 

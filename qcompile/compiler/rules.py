@@ -88,6 +88,14 @@ def _clamp(writer: GraphWriter, node: Node, x: Any, low: Any, high: Any) -> None
         )
 
 
+def _leaky_relu(writer: GraphWriter, node: Node, x: Any, slope: Any) -> None:
+    require(0 < (number(slope) or 0) <= 1, "the slope is unusual")
+    source, output = writer.view(x), writer.result(node)
+    scaled = writer.value("scratch", output.dtype, output.shape, output.strides)
+    writer.elementwise("mul", [source, _operand(writer, slope, torch.float32)], scaled, True)
+    writer.elementwise("maximum", [source, scaled], output, True)
+
+
 def _fill(writer: GraphWriter, node: Node, *value: Any) -> None:
     require(len(value) == 1 and not is_tensor(value[0]), "the value is no number")
     _apply(writer, node, "copy", *value)
@@ -275,6 +283,7 @@ RULES: dict[str, Callable[..., None]] = {
     "rsub": lambda writer, node, a, b: arithmetic("sub", writer, node, b, a),
     "pow": _power,
     "clamp": _clamp,
+    "leaky_relu": _leaky_relu,
     "where": lambda writer, node, *values: _apply(writer, node, "where", *values),
     "masked_fill": lambda w, node, x, mask, value: _apply(w, node, "where", mask, value, x),
     "fill": _fill,

@@ -14,9 +14,12 @@ LARGEST = 127
 MOST_CHANNELS = 2**31 // LARGEST**2 // 32 * 32
 """With more input channels a sum could overflow int32."""
 
-WIDE_PEAK = {"dynamic": 5.0, "none": 0.0}
+WIDE_PEAK = {"dynamic": 5.0, "patches": 7.0, "none": 0.0}
 """By activation scheme: a rotated token whose peak is this many times its root mean square also
-sends its rounding error, as a second int8 row. That gives it 16 bits."""
+sends its rounding error, as a second int8 row. That gives it 16 bits.
+
+`patches` is `dynamic` for a convolution. Its taps differ in size and the padding's are zero, so an
+ordinary patch has a higher peak than an ordinary token."""
 
 REMAINDER_STEPS = 254
 

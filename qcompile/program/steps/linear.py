@@ -23,7 +23,7 @@ class Rounding:
     """What the weights' bits mean, and how the input is rounded to meet them."""
 
     format: str
-    activation_scheme: Literal["dynamic", "none"]
+    activation_scheme: Literal["dynamic", "patches", "none"]
 
     def check(self, weight: View | None, outputs: Size, inputs: Size, *stack: Size) -> None:
         require(type(outputs) is type(inputs) is int, "a packed weight has fixed sizes")
