@@ -49,7 +49,7 @@ QCOMPILE_INLINE Ints dot_shorts(Ints sum, Ints left, Ints right) {
 // Moving the sign of one operand to the other keeps both within 127, and two such products fit.
 QCOMPILE_INLINE Ints dot_bytes(Ints sum, Ints left, Ints right) {
   const Ints signed_left = Ints(_mm256_sign_epi8(__m256i(left), __m256i(right)));
-  return sum + widen(dot_pairs(abs_bytes(right), signed_left));
+  return in_order(sum + widen(dot_pairs(abs_bytes(right), signed_left)));
 }
 
 }  // namespace

@@ -4,6 +4,7 @@
 // while the products run.
 #pragma once
 
+#include "linear/grouped_product.h"
 #include "linear/tokens.h"
 
 namespace qcompile {
@@ -41,34 +42,48 @@ QCOMPILE_INLINE void prefetch_tails(const char* panels, Index codes_size, Index 
   }
 }
 
+struct BlockWork {
+  const QuantizedTokens::Version& input;
+  const char* ahead;
+  const TileSums* sums;  // Those of all rows, if `stream` has made them already.
+};
+
 class Int8Block {
  public:
-  QCOMPILE_INLINE Int8Block(const Product& product, Range panels, const char* ahead,
-                            const QuantizedTokens& input, const char* codes, const Frame& frame)
+  QCOMPILE_INLINE Int8Block(const Product& product, Range panels, const BlockWork& work,
+                            const QuantizedTokens& input, const Frame& frame)
       : input_(input),
-        codes_(codes),
+        work_(work),
         count_(panels.size()),
-        panels_(frame.address(product.weight) + panels.begin * int8_panel_size(input.depth)),
-        ahead_(ahead),
-        ahead_step_(ceil_div(kLine, input.group_count)),
+        panels_(frame.address(product.weight) + panels.begin * input.panel_size),
         bias_(bias_of(product, panels, frame)),
-        short_sums_(input.version_for(product).quads, panels_, ahead) {
+        short_sums_(work.sums ? kNoQuads : work.input.quads, panels_, work.ahead) {
     for (Index v = 0; v < kTileVectors; ++v) {
       dequantize_[v] = v < count_ * kPanelVectors
                            ? Dequantizer::at(panels_, input.depth, v * kLanes)
                            : Dequantizer{};
     }
-    prefetch_tails(ahead, input.depth * kPanelWidth, int8_panel_size(input.depth));
+    if (work.sums) return;
+    prefetch_tails(work.ahead, input.depth * kPanelWidth, input.panel_size);
+    ahead_step_ = ceil_div(kLine, input.group_count);
+  }
+
+  template <int kRows>
+  static void stream(const Streams& streams, StreamedRows rows, const QuantizedTokens&) {
+    stream_int8<kRows>(streams, rows);
   }
 
   QCOMPILE_INLINE void multiply_group(Index index) {
     const auto& group = input_.groups[index];
-    if (short_sums_) return short_sums_.finish(group.first_row, group.rows, sums_);
-    const Index size = int8_panel_size(input_.depth), words = input_.depth / 4;
+    sums_ = work_.sums ? work_.sums + group.first_row : tile_;
+    if (work_.sums) return;
+    if (short_sums_) return short_sums_.finish(group.first_row, group.rows, tile_);
+    const Index words = input_.depth / 4;
     multiply<Int8Dot, Mode::stream>(
         group.rows, count_,
-        {codes_ + group.first_row * input_.stride, input_.stride, panels_, size, words, sums_,
-         sizeof sums_[0], ahead_ + index * ahead_step_ * words, ahead_step_});
+        {work_.input.codes + group.first_row * input_.stride, input_.stride, panels_,
+         input_.panel_size, words, tile_, sizeof tile_[0],
+         work_.ahead + index * ahead_step_ * words, ahead_step_});
   }
 
   QCOMPILE_INLINE TileRow result(Index row, QuantizedTokens::Token token) const {
@@ -82,69 +97,77 @@ class Int8Block {
   }
 
  private:
+  static constexpr RowQuads kNoQuads{};
+
   const QuantizedTokens& input_;
-  const char* const codes_;
+  const BlockWork work_;
   const Index count_;
   const char* const panels_;
-  const char* const ahead_;
-  const Index ahead_step_;
   const TileRow bias_;
   const ShortSums short_sums_;
+  Index ahead_step_;
   Dequantizer dequantize_[kTileVectors];
-  Ints sums_[kTileRows][kTileVectors];
+  const TileSums* sums_;
+  TileSums tile_[kTileRows];
 };
 
 class GroupedBlock {
  public:
-  GroupedBlock(const Product& product, Range panels, const char* ahead,
-               const QuantizedTokens& input, const char* codes, const Frame& frame)
+  QCOMPILE_INLINE GroupedBlock(const Product& product, Range panels, const BlockWork& work,
+                               const QuantizedTokens& input, const Frame& frame)
       : input_(input),
-        codes_(codes),
+        work_(work),
         layout_(*input.grouped),
         count_(panels.size()),
         panels_(frame.address(product.weight) + panels.begin * layout_.panel_size),
-        ahead_(ahead),
-        ahead_step_(ceil_div(kLine, input.group_count)),
-        bias_(bias_of(product, panels, frame)),
-        scales_(workspace_.take<GroupScale>(layout_.groups * kTileVectors)) {
-    prefetch_tails(ahead, layout_.codes_size, layout_.panel_size);
+        bias_(bias_of(product, panels, frame)) {
+    if (work.sums) return;
+    prefetch_tails(work.ahead, layout_.codes_size, layout_.panel_size);
+    ahead_step_ = ceil_div(kLine, input.group_count);
+    scales_ = workspace_.emplace().take<GroupScale>(layout_.groups * kTileVectors);
     // A pass of its own repays only several tiles, each of which it saves a fifth of its time.
-    if (layout_.is_fp8() && input.group_count > 3) {
-      Ints* const memory = workspace_.take<Ints>(lines() * Fp8Codes::kParts * kTileVectors);
-      decoded_ = decode_fp8_panels(layout_, panels_, count_, memory);
-    }
+    if (layout_.format.codes != Codes::uint8 && input.group_count > 3)
+      decoded_ = decode_panels(layout_, panels_, count_, *workspace_);
+  }
+
+  template <int kRows>
+  static void stream(const Streams& streams, StreamedRows rows, const QuantizedTokens& input) {
+    with_grouped_codes(input.grouped->format.codes, [&](auto code) {
+      stream_grouped<decltype(code), kRows>(streams, rows, *input.grouped);
+    });
   }
 
   QCOMPILE_INLINE void multiply_group(Index index) {
     const auto& group = input_.groups[index];
-    const char* ahead = ahead_ + index * ahead_step_ * lines();
+    totals_ = work_.sums ? work_.sums + group.first_row : tile_;
+    if (work_.sums) return;
+    const char* ahead = work_.ahead + index * ahead_step_ * (layout_.codes_size / kLine);
     multiply_grouped(group.rows, count_,
-                     {layout_, codes_ + group.first_row * input_.stride, input_.stride, panels_,
-                      decoded_, scales_, index == 0, totals_, ahead, ahead_step_},
+                     {layout_, work_.input.codes + group.first_row * input_.stride, input_.stride,
+                      panels_, decoded_, scales_, index == 0, tile_, ahead, ahead_step_},
                      EachTileShape{});
   }
 
   QCOMPILE_INLINE TileRow result(Index row, QuantizedTokens::Token token) const {
     return TileRow::of([&](int v) {
-      return (token.wide ? totals_[row][v] + totals_[row + 1][v] : totals_[row][v]) + bias_[v];
+      const Floats total = Floats(totals_[row][v]);
+      return (token.wide ? total + Floats(totals_[row + 1][v]) : total) + bias_[v];
     });
   }
 
  private:
-  Index lines() const { return layout_.codes_size / kLine; }
-
-  Workspace workspace_;
+  std::optional<Workspace> workspace_;
   const QuantizedTokens& input_;
-  const char* const codes_;
+  const BlockWork work_;
   const GroupedLayout& layout_;
   const Index count_;
   const char* const panels_;
-  const char* const ahead_;
-  const Index ahead_step_;
   const TileRow bias_;
-  GroupScale* const scales_;
-  const Ints* decoded_ = nullptr;
-  Floats totals_[kTileRows][kTileVectors];
+  Index ahead_step_;
+  GroupScale* scales_;
+  const char* decoded_ = nullptr;
+  const TileSums* totals_;
+  TileSums tile_[kTileRows];
 };
 
 }  // namespace

@@ -24,6 +24,7 @@ struct UnsignedCodes {
   using Left = Int8;
   static constexpr int kParts = 8 / kBits;
   static constexpr bool kHasZeros = true;
+  static constexpr bool kIsNibble = kBits == 4;
 
   static QCOMPILE_INLINE Ints decode(Ints words, int part, int) {
     if (kBits == 4) return Ints(Words(words) >> 4 * part) & 0x0f0f0f0f;
@@ -42,6 +43,7 @@ struct Fp8Codes : HalfDot {
   using Left = Element;
   static constexpr int kParts = 4 / kPerWord;
   static constexpr bool kHasZeros = false;
+  static constexpr bool kIsNibble = false;
 
   static QCOMPILE_INLINE Ints decode(Ints words, int part, [[maybe_unused]] int rows) {
 #ifdef QCOMPILE_HAS_BFLOAT16
@@ -54,9 +56,6 @@ struct Fp8Codes : HalfDot {
 #endif
   }
 };
-
-// FP8 that `decode_fp8_panels` has decoded ahead, for many tiles of tokens.
-struct DecodedFp8Codes : Fp8Codes {};
 
 template <class Body>
 QCOMPILE_INLINE auto with_grouped_codes(Codes codes, Body body) {
@@ -77,6 +76,7 @@ struct GroupedLayout {
         left_size(depth * (is_fp8() ? Fp8Codes::Left::kSize : 1)) {}
 
   bool is_fp8() const { return format.codes == Codes::fp8; }
+  Index codes_size_of(Index channels) const { return channels * bits / 8 * kPanelWidth; }
   Index zeros_size() const { return kPanelWidth * ceil_div(groups * bits, 8); }
   Index row_size() const { return left_size + ceil_div(depth, format.span) * sizeof(Span); }
 
@@ -120,125 +120,34 @@ void round_spans(const GroupedLayout& layout, float* values, char* row) {
 struct GroupScale {
   Floats scale;
   Floats zero;
-
-  static QCOMPILE_INLINE GroupScale at(const GroupedLayout& layout, const char* panels, Index group,
-                                       std::size_t column) {
-    const char* const scales =
-        panels + column / kPanelWidth * layout.panel_size + layout.codes_size;
-    const Index lane = column % kPanelWidth;
-    const Floats scale = with_float_element(layout.format.scale_type, [&](auto element) {
-      return element.load(scales + (group * kPanelWidth + lane) * element.kSize);
-    });
-    if (layout.is_fp8()) return {scale * kFp8Unit, Floats{}};
-    const char* const zeros = scales + layout.scales_size + lane;
-    if (layout.bits == 4)
-      return {scale, to_floats(load_bytes(zeros + group / 2 * kPanelWidth) >> group % 2 * 4 & 15)};
-    const Ints zero = load_bytes(zeros + group * kPanelWidth) & 255;
-    return {scale, to_floats(kUnsignedLeft ? zero : zero - 128)};
-  }
 };
 
-// Writes the vectors in the order that a tile reads them.
-inline Ints* decode_fp8_panels(const GroupedLayout& layout, const char* panels, Index count,
-                               Ints* const to) {
-  Ints* next = to;
-  for (const char* line = panels; line != panels + layout.codes_size; line += kLine) {
-    for (int part = 0; part < Fp8Codes::kParts; ++part) {
-      for (int v = 0; v < count * kPanelVectors; ++v)
-        *next++ = Fp8Codes::decode(read_line(line, layout.panel_size, v), part, 1);
-    }
-  }
-  return to;
-}
+// Where in each panel one group's scales and zero points lie.
+template <class Code>
+class GroupPlace {
+ public:
+  QCOMPILE_INLINE GroupPlace(const GroupedLayout& layout, std::size_t group)
+      : type_(layout.format.scale_type),
+        scales_(layout.codes_size + group * kPanelWidth * (type_ == Type::float32 ? 4 : 2)),
+        zeros_(layout.codes_size + layout.scales_size + (group >> Code::kIsNibble) * kPanelWidth),
+        shift_(group % 2 * 4) {}
 
-struct GroupedTile {
-  const GroupedLayout& layout;
-  const char* left;
-  Index left_stride;
-  const char* panels;
-  const Ints* decoded;  // Null unless the panels are decoded already.
-  GroupScale* scales;   // [group][kTileVectors]
-  // The first tile fills `scales` as it goes, while memory is kept busy.
-  bool is_first;
-  Floats (*totals)[kTileVectors];
-  const char* ahead;  // Panels to fetch meanwhile, advancing `ahead_step` bytes per line.
-  Index ahead_step;
+  QCOMPILE_INLINE GroupScale at(const char* panel, int lane) const {
+    const Floats scale = type_ == Type::bfloat16  ? BFloat16::load(panel + scales_ + 2 * lane)
+                         : type_ == Type::float16 ? Float16::load(panel + scales_ + 2 * lane)
+                                                  : Float32::load(panel + scales_ + 4 * lane);
+    if constexpr (!Code::kHasZeros) return {scale * kFp8Unit, Floats{}};
+    const Ints zeros = load_bytes(panel + zeros_ + lane);
+    if constexpr (Code::kIsNibble) return {scale, to_floats(zeros >> shift_ & 15)};
+    return {scale, to_floats((zeros & 255) - (kUnsignedLeft ? 0 : 128))};
+  }
+
+ private:
+  Type type_;
+  Index scales_;
+  Index zeros_;
+  int shift_;
 };
-
-template <class Code, int kRows, int kPanels>
-void multiply_grouped_tile(const GroupedTile& tile) {
-  using Sums = typename Code::Sums;
-  constexpr int kVectors = kPanels * kPanelVectors;
-  const GroupedLayout& layout = tile.layout;
-  const Index left_stride = tile.left_stride, panel_stride = layout.panel_size,
-              ahead_step = tile.ahead_step;
-  const Index span_size = layout.format.span * layout.bits / 8 * kPanelWidth,
-              group_size = layout.format.group * layout.bits / 8 * kPanelWidth;
-  Floats(*const totals)[kTileVectors] = tile.totals;
-  for (int r = 0; r < kRows; ++r) std::fill_n(totals[r], kVectors, Floats{});
-
-  const char *left = tile.left, *span = left + layout.left_size, *ahead = tile.ahead;
-  const char *line = tile.panels, *group_end = line + group_size;
-  const Ints* decoded = tile.decoded;
-  const char* const last = line + layout.codes_size;
-  for (Index group = 0; line != last; span += sizeof(Span)) {
-    GroupScale* const scales = tile.scales + group * kTileVectors;
-    if (tile.is_first && line + group_size == group_end) {
-      for (int v = 0; v < kVectors; ++v)
-        scales[v] = GroupScale::at(layout, tile.panels, group, v * kLanes);
-    }
-    Sums sums[kRows][kVectors] = {};
-    const char* const end = line + std::min<Index>(span_size, last - line);
-    do {
-#pragma GCC unroll 8
-      for (int p = 0; p < kTilePanels; ++p) __builtin_prefetch(ahead + p * panel_stride, 0, 2);
-#pragma GCC unroll 4
-      for (int part = 0; part < Code::kParts; ++part, left += 4) {
-        Ints right[kVectors];
-#pragma GCC unroll 8
-        for (int v = 0; v < kVectors; ++v) {
-          right[v] = std::is_same_v<Code, DecodedFp8Codes>
-                         ? *decoded++
-                         : Code::decode(read_line(line, panel_stride, v), part, kRows);
-        }
-        add_products<Code>(sums, left, left_stride, right);
-        // Reading the line again costs less than the registers that would hold it.
-        asm("" : "+r"(line));
-      }
-      ahead += ahead_step;
-      line += kLine;
-    } while (line != end);
-
-#pragma GCC unroll 8
-    for (int r = 0; r < kRows; ++r) {
-      const Span input = read<Span>(span + r * left_stride);
-#pragma GCC unroll 8
-      for (int v = 0; v < kVectors; ++v) {
-        Floats exact = __builtin_convertvector(sums[r][v], Floats) * input.step;
-        if (Code::kHasZeros) exact = fma(-scales[v].zero, splat(input.sum), exact);
-        totals[r][v] = fma(exact, scales[v].scale, totals[r][v]);
-      }
-    }
-    if (line == group_end) {
-      ++group;
-      group_end += group_size;
-    }
-  }
-}
-
-// Multiplies up to kTileRows rows by up to kTilePanels panels.
-template <int... kShape>
-void multiply_grouped(Index rows, Index panels, const GroupedTile& tile,
-                      std::integer_sequence<int, kShape...>) {
-  const auto multiply = [&](auto code) {
-    static constexpr void (*kKernels[])(const GroupedTile&) = {
-        multiply_grouped_tile<decltype(code), kShape / kTilePanels + 1,
-                              kShape % kTilePanels + 1>...};
-    kKernels[(rows - 1) * kTilePanels + panels - 1](tile);
-  };
-  tile.decoded ? multiply(DecodedFp8Codes{})
-               : with_grouped_codes(tile.layout.format.codes, multiply);
-}
 
 }  // namespace
 }  // namespace qcompile

@@ -24,8 +24,6 @@
 namespace qcompile {
 namespace {
 
-using TileSums = Ints[kTileVectors];
-
 #ifdef QCOMPILE_HAS_SHORT_SUMS
 
 constexpr int kQuadWords = 4;
@@ -93,7 +91,7 @@ class RowQuads {
 
  private:
   // Smaller products do not repay checking the weights and arranging the rows.
-  static constexpr Index kFewestRows = 6, kLeastDepth = 192, kFewestPanels = 3;
+  static constexpr Index kFewestRows = 5, kLeastDepth = 192, kFewestPanels = 3;
 
   // More would cost what the quads save. A wide token's remainder is uniform, and mostly spills.
   Index most_spills(Index rows) const { return rows * words_ / 4; }

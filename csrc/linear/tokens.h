@@ -57,6 +57,7 @@ class QuantizedTokens {
         grouped(step.format.codes == Codes::int8
                     ? std::nullopt
                     : std::make_optional<GroupedLayout>(step.format, depth)),
+        panel_size(panel_size_of(step)),
         // An odd number of lines per row spreads a tile's rows over the cache's sets.
         stride((ceil_div(grouped ? grouped->row_size() : depth, kLine) | 1) * kLine),
         row_counts(workspace.take<char>(capacity)),
@@ -67,7 +68,6 @@ class QuantizedTokens {
         values_(workspace.take<float>(2 * depth)),
         arranged_(values_ + depth),
         versions_(workspace.take<Version>(2 * step.branches.size())) {
-    const Index panel_size = panel_size_of(step);
     for_each_product(step, [&](const Product& product, Index panels) {
       const char* const header = frame.address(product.weight) + panels * panel_size;
       const auto conditioning =
@@ -116,6 +116,7 @@ class QuantizedTokens {
 
   const Index depth;
   const std::optional<GroupedLayout> grouped;
+  const Index panel_size;
   const Index stride;
   char* const row_counts;
   Group* const groups;

@@ -8,6 +8,8 @@
 //   line 1:  | column 0, word 1 | ...
 #pragma once
 
+#include <type_traits>
+
 #include "simd/elements.h"
 
 namespace qcompile {
@@ -18,6 +20,14 @@ constexpr int kLine = 4 * kPanelWidth;
 constexpr int kPanelVectors = kPanelWidth / kLanes;
 constexpr int kTileWidth = kTilePanels * kPanelWidth;
 constexpr int kTileVectors = kTileWidth / kLanes;
+
+using TileSums = Ints[kTileVectors];
+
+QCOMPILE_INLINE void clear(TileSums* sums, Index rows) {
+  for (Index row = 0; row < rows; ++row) {
+    for (int v = 0; v < kTileVectors; ++v) sums[row][v] = Ints{};
+  }
+}
 
 using EachTileShape = std::make_integer_sequence<int, kTileRows * kTilePanels>;
 
@@ -94,7 +104,7 @@ QCOMPILE_INLINE void add_products(Sums (&sums)[kRows][kVectors], const char* lef
 }
 
 template <class Dot, Mode kMode, int kRows, int kPanels>
-void multiply_tile(const Tile& tile) {
+QCOMPILE_INLINE void multiply_lines(const Tile& tile) {
   using Sums = typename Dot::Sums;
   constexpr int kVectors = kPanels * kPanelVectors;
   const Index left_stride = tile.left_stride, panel_stride = tile.panel_stride,
@@ -138,9 +148,6 @@ void multiply_tile(const Tile& tile) {
   }
 }
 
-template <class Dot, Mode kMode, int kRows, int kPanels>
-constexpr auto kTileKernel = multiply_tile<Dot, kMode, kRows, kPanels>;
-
 #ifdef QCOMPILE_HAS_BYTE_MATRICES
 // Takes two rows and two lines at a time; an int8 row has an even number of words. An odd last row
 // is paired with itself.
@@ -179,17 +186,22 @@ void multiply_row_pairs(const Tile& tile) {
     }
   }
 }
-
-template <Mode kMode, int kRows>
-constexpr auto kTileKernel<Int8Dot, kMode, kRows, 1> =
-    kRows == 1 ? multiply_tile<Int8Dot, kMode, 1, 1> : multiply_row_pairs<kMode, kRows>;
 #endif
+
+template <class Dot, Mode kMode, int kRows, int kPanels>
+void multiply_tile(const Tile& tile) {
+#ifdef QCOMPILE_HAS_BYTE_MATRICES
+  if constexpr (std::is_same_v<Dot, Int8Dot> && kRows > 1)
+    return multiply_row_pairs<kMode, kRows>(tile);
+#endif
+  multiply_lines<Dot, kMode, kRows, kPanels>(tile);
+}
 
 template <class Dot, Mode kMode, int... kShape>
 QCOMPILE_INLINE void multiply_shape(Index shape, const Tile& tile,
                                     std::integer_sequence<int, kShape...>) {
   static constexpr void (*kKernels[])(const Tile&) = {
-      kTileKernel<Dot, kMode, kShape / kTilePanels + 1, kShape % kTilePanels + 1>...};
+      multiply_tile<Dot, kMode, kShape / kTilePanels + 1, kShape % kTilePanels + 1>...};
   kKernels[shape](tile);
 }
 

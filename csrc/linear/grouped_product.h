@@ -1,0 +1,235 @@
+// The product with the weights of grouped_panels.h. Sums are exact within a span of channels, and
+// are then scaled and added to float totals.
+#pragma once
+
+#include "linear/grouped_panels.h"
+#include "linear/streams.h"
+#include "runtime/workspace.h"
+
+namespace qcompile {
+namespace {
+
+// Reads the right operands of a tile from its panels, line by line.
+template <class Code>
+struct PackedLines {
+  const char* line;
+  Index panel_stride;
+
+  template <int kVectors>
+  QCOMPILE_INLINE void read(int part, int rows, Ints (&right)[kVectors]) {
+#pragma GCC unroll 8
+    for (int v = 0; v < kVectors; ++v)
+      right[v] = Code::decode(read_line(line, panel_stride, v), part, rows);
+    // Reading the line again costs less than the registers that would hold it.
+    if (rows > 1) asm("" : "+r"(line));
+    if (part == Code::kParts - 1) line += kLine;
+  }
+};
+
+// Reads them from what `decode_panels` wrote.
+struct DecodedLines {
+  const char* line;
+  Index panel_stride;
+
+  template <int kVectors>
+  QCOMPILE_INLINE void read(int, int, Ints (&right)[kVectors]) {
+#pragma GCC unroll 8
+    for (int v = 0; v < kVectors; ++v, line += sizeof(Ints)) right[v] = qcompile::read<Ints>(line);
+  }
+};
+
+// Decodes codes once for many tiles of tokens, in the order that a tile reads them.
+inline const char* decode_panels(const GroupedLayout& layout, const char* panels, Index count,
+                                 Workspace& workspace) {
+  return with_grouped_codes(layout.format.codes, [&](auto code) {
+    Ints* const to = workspace.take<Ints>(layout.codes_size / kLine * code.kParts * kTileVectors);
+    const Index stride = layout.panel_size,
+                vectors = kTilePanels == 1 ? kTileVectors : count * kPanelVectors;
+    Ints* next = to;
+    for (const char *line = panels, *end = panels + layout.codes_size; line != end; line += kLine) {
+#pragma GCC unroll 4
+      for (int part = 0; part < code.kParts; ++part) {
+        for (int v = 0; v < vectors; ++v)
+          *next++ = code.decode(read_line(line, stride, v), part, 1);
+      }
+    }
+    return reinterpret_cast<const char*>(to);
+  });
+}
+
+#ifdef QCOMPILE_HAS_SHORT_SUMS
+// Spans are multiples of this many channels.
+constexpr Index kBatchChannels = 32;
+
+// Sums a batch of 4-bit codes in 16 bits. A lane gets 16 products of at most 15 x 127, which fit.
+template <bool kFirst, class Lines, int kRows, int kVectors>
+QCOMPILE_INLINE void add_nibbles(Ints (&sums)[kRows][kVectors], const char* left, Index left_stride,
+                                 Lines& lines) {
+  Ints shorts[kRows][kVectors], right[kVectors];
+#pragma GCC unroll 8
+  for (int word = 0; word < kBatchChannels / 4; ++word) {
+    lines.read(word % 2, kRows, right);
+#pragma GCC unroll 8
+    for (int r = 0; r < kRows; ++r) {
+      const Ints codes = splat(read<std::int32_t>(left + r * left_stride + 4 * word));
+#pragma GCC unroll 8
+      for (int v = 0; v < kVectors; ++v) {
+        const Shorts pairs = dot_pairs(right[v], codes);
+        shorts[r][v] = in_order(Ints(word == 0 ? pairs : Shorts(shorts[r][v]) + pairs));
+      }
+    }
+  }
+#pragma GCC unroll 8
+  for (int r = 0; r < kRows; ++r) {
+#pragma GCC unroll 8
+    for (int v = 0; v < kVectors; ++v)
+      sums[r][v] = (kFirst ? Ints{} : sums[r][v]) + widen(Shorts(shorts[r][v]));
+  }
+}
+#endif
+
+// Sums the products of some channels, and calls `fetch` with the count of lines that it reads.
+template <class Code, class Sums, int kRows, int kVectors, class Lines, class Fetch>
+QCOMPILE_INLINE void sum_span(Sums (&sums)[kRows][kVectors], const char* left, Index left_stride,
+                              Index channels, Lines& lines, Fetch fetch) {
+  const char* const end = left + channels * Code::Left::kSize;
+#ifdef QCOMPILE_HAS_SHORT_SUMS
+  if constexpr (Code::kIsNibble) {
+    fetch(kBatchChannels / 8);
+    add_nibbles<true>(sums, left, left_stride, lines);
+    while ((left += kBatchChannels) != end) {
+      fetch(kBatchChannels / 8);
+      add_nibbles<false>(sums, left, left_stride, lines);
+    }
+    return;
+  }
+#endif
+  do {
+    fetch(1);
+#pragma GCC unroll 4
+    for (int part = 0; part < Code::kParts; ++part, left += 4) {
+      Ints right[kVectors];
+      lines.read(part, kRows, right);
+      add_products<Code>(sums, left, left_stride, right);
+    }
+  } while (left != end);
+}
+
+// Some rows of the input, at the start of one of their spans.
+struct SpanRows {
+  const char* codes;
+  const char* span;
+  Index stride;
+
+  SpanRows after(Index bytes) const { return {codes + bytes, span + sizeof(Span), stride}; }
+};
+
+// Adds one span's products to `totals`, which are floats.
+template <class Code, int kRows, int kVectors, class Lines, class Fetch>
+QCOMPILE_INLINE void add_span(SpanRows left, Index channels, Lines& lines, const GroupScale* scales,
+                              TileSums* totals, Fetch fetch) {
+  typename Code::Sums sums[kRows][kVectors] = {};
+  sum_span<Code>(sums, left.codes, left.stride, channels, lines, fetch);
+#pragma GCC unroll 8
+  for (int r = 0; r < kRows; ++r) {
+    const Span input = read<Span>(left.span + r * left.stride);
+#pragma GCC unroll 8
+    for (int v = 0; v < kVectors; ++v) {
+      Floats exact = __builtin_convertvector(sums[r][v], Floats) * input.step;
+      if (Code::kHasZeros) exact = fma(-scales[v].zero, splat(input.sum), exact);
+      totals[r][v] = Ints(fma(exact, scales[v].scale, Floats(totals[r][v])));
+    }
+  }
+}
+
+struct GroupedTile {
+  const GroupedLayout& layout;
+  const char* left;
+  Index left_stride;
+  const char* panels;
+  const char* decoded;  // Null unless the panels are decoded already.
+  GroupScale* scales;   // [group][kTileVectors]
+  // The first tile fills `scales` as it goes, while memory is kept busy.
+  bool is_first;
+  TileSums* totals;
+  const char* ahead;  // Panels to fetch meanwhile, advancing `ahead_step` bytes per line.
+  Index ahead_step;
+};
+
+template <class Code, class Lines, int kRows, int kPanels>
+void multiply_grouped_tile(const GroupedTile& given) {
+  constexpr int kVectors = kPanels * kPanelVectors;
+  const GroupedTile tile = given;
+  const GroupedLayout& layout = tile.layout;
+  const Index depth = layout.depth, span = layout.format.span, panel_stride = layout.panel_size;
+  clear(tile.totals, kRows);
+  Lines lines{tile.decoded ? tile.decoded : tile.panels, panel_stride};
+  SpanRows left{tile.left, tile.left + layout.left_size, tile.left_stride};
+  const char* ahead = tile.ahead;
+  const auto fetch = [&](int count) {
+    for (Index at = 0; at == 0 || (count > 1 && at < count * tile.ahead_step); at += kLine) {
+#pragma GCC unroll 8
+      for (int p = 0; p < kTilePanels; ++p) __builtin_prefetch(ahead + at + p * panel_stride, 0, 2);
+    }
+    ahead += count * tile.ahead_step;
+  };
+  for (Index group = 0, channel = 0; channel < depth; ++group) {
+    GroupScale* const scales = tile.scales + group * kTileVectors;
+    for (int v = 0; tile.is_first && v < kVectors; ++v) {
+      scales[v] =
+          GroupPlace<Code>(layout, group)
+              .at(tile.panels + v / kPanelVectors * panel_stride, v % kPanelVectors * kLanes);
+    }
+    for (const Index end = std::min(channel + layout.format.group, depth); channel < end;
+         channel += span) {
+      add_span<Code, kRows, kVectors>(left, std::min(span, end - channel), lines, scales,
+                                      tile.totals, fetch);
+      left = left.after(span * Code::Left::kSize);
+    }
+  }
+}
+
+// Multiplies up to kTileRows rows by up to kTilePanels panels.
+template <int... kShape>
+void multiply_grouped(Index rows, Index panels, const GroupedTile& tile,
+                      std::integer_sequence<int, kShape...>) {
+  with_grouped_codes(tile.layout.format.codes, [&](auto code) {
+    using Code = decltype(code);
+    const auto multiply = [&](auto lines) {
+      static constexpr void (*kKernels[])(const GroupedTile&) = {
+          multiply_grouped_tile<Code, decltype(lines), kShape / kTilePanels + 1,
+                                kShape % kTilePanels + 1>...};
+      kKernels[(rows - 1) * kTilePanels + panels - 1](tile);
+    };
+    if constexpr (Code::kParts > 1) {
+      if (tile.decoded) return multiply(DecodedLines{});
+    }
+    multiply(PackedLines<Code>{});
+  });
+}
+
+template <class Code, int kRows>
+__attribute__((flatten, noinline)) void stream_grouped(const Streams& streams, StreamedRows rows,
+                                                       const GroupedLayout& given) {
+  const GroupedLayout layout = given;
+  const Index group_size = layout.codes_size_of(layout.format.group);
+  SpanRows next{rows.codes, rows.codes + layout.left_size, rows.stride};
+  Index group = 0;
+  streams.for_each_slice<true>(layout.codes_size_of(layout.format.span), [&](Index at, Index size) {
+    const Index channels = std::size_t(size) / kPanelWidth << Code::kIsNibble;
+    const GroupPlace<Code> place(layout, group);
+    const SpanRows left = std::exchange(next, next.after(channels * Code::Left::kSize));
+    group += at + size == (group + 1) * group_size;
+    return [=](const char* panel, Index stream) {
+      GroupScale scales[kPanelVectors];
+#pragma GCC unroll 8
+      for (int v = 0; v < kPanelVectors; ++v) scales[v] = place.at(panel, v * kLanes);
+      PackedLines<Code> lines{panel + at, 0};
+      add_span<Code, kRows, kPanelVectors>(left, channels, lines, scales, rows.sums_of(stream),
+                                           [](int) {});
+    };
+  });
+}
+
+}  // namespace
+}  // namespace qcompile
