@@ -26,6 +26,7 @@ from .compiler.comparing import Compare
 from .compiler.lowering import lower
 from .compiler.planning import Plan, Planner, Roles
 from .config import Config
+from .gil import letting_others_run
 from .passes.canonicalize import canonicalize, canonicalize_linears
 from .passes.fuse import fuse
 from .torch_internals.dynamo import (
@@ -34,7 +35,7 @@ from .torch_internals.dynamo import (
     running_module,
     supervise_running_compile,
 )
-from .torch_internals.graphs import open_sizes_allowed
+from .torch_internals.graphs import open_sizes_allowed, sizes_as_traced
 from .weights.binding import Binder
 from .weights.notes import set_note
 from .weights.records import Record
@@ -75,9 +76,10 @@ def plan(planner: Planner, mode: str | None, roles: Roles, compare: Compare | No
     routes = planner.select(roles)
     if not any(route.kernel for route in routes):
         return Plan(routes, [], None)
-    graph, kernels, folds = planner.route(routes, compare)
-    kernels = {} if planner.captured.for_training else kernels | fuse(graph, kernels)
-    return Plan(routes, folds, lower(planner.captured.root, graph, kernels, mode))
+    with sizes_as_traced(planner.captured.graph), letting_others_run():
+        graph, kernels, folds = planner.route(routes, compare)
+        kernels = {} if planner.captured.for_training else kernels | fuse(graph, kernels)
+        return Plan(routes, folds, lower(planner.captured.root, graph, kernels, mode))
 
 
 def _quantizes_training(config: Config, inputs: list[Any]) -> bool:

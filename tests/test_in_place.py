@@ -14,6 +14,7 @@ from torch import nn
 
 import qcompile
 from qcompile.frontend import tracing
+from qcompile.torch_internals.dynamo import can_trace_less
 
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 
@@ -114,7 +115,7 @@ def test_after_the_warm_up_no_request_compiles():
         for length in range(2, 42):
             ids = torch.randint(256, (1 + length % 5, length))
             model(ids, attention_mask=(ids > 50).long())
-    assert qcompile.explain(model).graphs == 2
+    assert qcompile.explain(model).graphs == (1 if can_trace_less() else 2)
 
 
 def test_one_graph_serves_images_of_every_size():

@@ -8,6 +8,7 @@ from pathlib import Path
 from support import run_python
 
 LAYERS = [
+    {"facts", "gil"},
     {"torch_internals", "parsing", "messages", "outputs", "passes", "formats"},
     {"config", "program"},
     {"kernels"},
@@ -17,6 +18,7 @@ LAYERS = [
     {"backend"},
     {"frontend"},
     {"export", "checkpoints"},
+    {"integrations"},
     {"cli"},
     {"__init__", "__main__"},
 ]

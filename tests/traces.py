@@ -2,7 +2,10 @@
 
 import contextlib
 
+import pytest
 from torch._dynamo.utils import counters
+
+from qcompile.torch_internals.dynamo import can_trace_less
 
 
 def traces():
@@ -14,3 +17,8 @@ def no_trace():
     before = traces()
     yield
     assert traces() == before
+
+
+needs_thrift = pytest.mark.skipif(
+    not can_trace_less(), reason="this release of torch traces every block, and fixes sizes of 1"
+)

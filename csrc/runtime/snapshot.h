@@ -1,4 +1,4 @@
-// Whether Python objects are still as a snapshot found them. qcompile/torch_internals/guards.py
+// Whether Python objects are still as a snapshot found them. qcompile/facts/snapshot.py
 // takes the snapshot, and says what each of its lists holds.
 #pragma once
 

@@ -6,18 +6,21 @@ native sweep over a snapshot of what they read gives the same answer far sooner.
 
 import functools
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
+from ..facts.checking import Check, Fact, checker
+from ..facts.expressions import FUNCTION, Expression, in_order
+from ..facts.operations import READS
+from ..facts.snapshot import Snapshot
 from ..kernels.cpu import native
-from ..torch_internals.dynamo import Outcome, direct_call, is_dropped
-from ..torch_internals.guards import SplitGuards, split_guards
-
-Arguments = dict[str, Any]
-"""A traced frame's, by name. Its `function` is the same on every call."""
+from ..torch_internals.tracing.bytecode import Script
+from ..torch_internals.tracing.guards import modes, same_layouts
 
 _CALLS_PER_SNAPSHOT = 128
-"""A snapshot costs some 20 walks of the guards, so a model that keeps changing gets few."""
+"""A snapshot costs some 20 full checks, so a model that keeps changing gets few."""
 _SNAPSHOTS_IN_A_ROW = 4
+_KINDS_OF_MODE = 4
 
 
 @functools.cache
@@ -29,65 +32,94 @@ def _native_sweep() -> Callable[..., list[Any] | None] | None:
     return sweep
 
 
-class _QuickGuards:
-    def __init__(self, split: SplitGuards, sweep: Callable[..., list[Any] | None]) -> None:
-        taken = split.snapshot
+class _QuickCheck:
+    def __init__(self, taken: Snapshot, sweep: Callable[..., list[Any] | None]) -> None:
         rows = taken.types, taken.namespaces, taken.attributes, taken.lists, taken.dicts
         versions = bytearray(8 * len(taken.dicts) // 3)
         self._sweep = functools.partial(sweep, *rows, taken.tensors, versions)
-        self._check_tensors = split.check_tensors
-        self.check_rest = split.check_rest
+        self._layouts = taken.layouts
+        self._checks_of_layouts: tuple[Callable[..., bool], ...] = ()
+        """Each passes only in the modes in which it was made."""
+        self.check_rest = checker(taken.remaining)
 
     def is_unchanged(self) -> bool:
-        tensors = self._sweep()
-        return tensors is not None and self._check_tensors(*tensors)
+        if (tensors := self._sweep()) is None:
+            return False
+        for check in self._checks_of_layouts:
+            if check(*tensors):
+                return True
+        if not all(map(_has_layout, tensors, self._layouts)):
+            return False
+        self._checks_of_layouts = same_layouts(tensors), *self._checks_of_layouts[:_KINDS_OF_MODE]
+        return True
 
     def is_outdated(self) -> bool:
-        """Unlike the check of the tensors, this does not depend on the thread's modes."""
         return self._sweep() is None
 
 
-class Shortcut:
-    """To the code of one graph that covers its whole frame."""
+def _has_layout(tensor: Any, layout: tuple[Any, ...]) -> bool:
+    is_plain = type(tensor) is layout[0] and tensor.layout is layout[3] and not tensor.is_nested
+    return is_plain and READS["tensor_layout"](tensor) == layout
 
-    def __init__(self, outcome: Outcome, scope: dict[str, Any]) -> None:
-        assert outcome.code is not None
-        self.run = direct_call(outcome.code, scope)
-        self.guards = outcome.guards
-        self._scope = scope
-        self._quick: _QuickGuards | None = None
+
+@dataclass(eq=False)
+class Shortcut:
+    """To one graph that covers its whole frame. Each function takes the frame's three arguments."""
+
+    run: Callable[..., Any]
+    facts: list[Fact] | None
+    """What the graph assumes. None if `check` alone knows."""
+    check: Callable[..., bool]
+    is_dropped: Callable[[], bool]
+    script: Callable[[], Script]
+    """All that `run` does. It may raise `Inexpressible`."""
+
+    def __post_init__(self) -> None:
+        self.modes = modes()
+        self._quick: _QuickCheck | None = None
         self._credit = _SNAPSHOTS_IN_A_ROW * _CALLS_PER_SNAPSHOT
         """Calls earn it, and snapshots spend it."""
+        self._of_arguments = Check(_of_arguments(self.facts or []))
 
-    def fits_quickly(self, arguments: Arguments) -> bool:
-        """If true, then the guards pass."""
+    def fits_quickly(self, *call: Any) -> bool:
+        """If true, then so is `fits`."""
         quick = self._quick
-        if quick is None or is_dropped(self.guards):
+        if quick is None or self.is_dropped() or modes() != self.modes:
             return False
-        fits = quick.check_rest(arguments) and quick.is_unchanged()
+        fits = quick.check_rest(*call) and quick.is_unchanged()
         self._credit += fits
         return fits
 
-    def fits(self, arguments: Arguments) -> bool:
-        """By Dynamo's own guards."""
-        return not is_dropped(self.guards) and bool(self.guards.check(arguments))
+    def fits(self, *call: Any) -> bool:
+        if self.is_dropped() or (self.facts is not None and modes() != self.modes):
+            return False
+        return self._of_arguments(*call) and self.check(*call)
 
     @property
     def has_snapshot(self) -> bool:
         return self._quick is not None
 
-    def take_snapshot(self, arguments: Arguments) -> None:
+    def take_snapshot(self, function: Any) -> None:
         self._quick = None
         self._credit = min(self._credit + 1, _SNAPSHOTS_IN_A_ROW * _CALLS_PER_SNAPSHOT)
-        if self._credit >= _CALLS_PER_SNAPSHOT and (sweep := _native_sweep()) is not None:
+        sweep = _native_sweep()
+        if self._credit >= _CALLS_PER_SNAPSHOT and sweep is not None and self.facts is not None:
             self._credit -= _CALLS_PER_SNAPSHOT
-            split = split_guards(self.guards, "function", arguments["function"], self._scope)
-            if split is not None and self.guards.check(arguments):
-                self._quick = _QuickGuards(split, sweep)
+            if (taken := Snapshot(self.facts, function)).passes:
+                self._quick = _QuickCheck(taken, sweep)
 
     def drop_outdated_snapshot(self) -> None:
         if (quick := self._quick) is not None and quick.is_outdated():
             self._quick = None
+
+
+def _of_arguments(facts: list[Fact]) -> list[Fact]:
+    """Those that need no look at the model, and so turn most calls away soonest."""
+    of_model = {FUNCTION}
+    for item in in_order(question for question, _ in facts):
+        if any(type(x) is Expression and x in of_model for x in item.operands):
+            of_model.add(item)
+    return [fact for fact in facts if fact.question not in of_model]
 
 
 class Shortcuts:
@@ -96,19 +128,20 @@ class Shortcuts:
     def __init__(self) -> None:
         self._all: tuple[Shortcut, ...] = ()
 
-    def add(self, shortcut: Shortcut, arguments: Arguments) -> None:
-        shortcut.take_snapshot(arguments)
-        self._all = shortcut, *(other for other in self._all if not is_dropped(other.guards))
+    def add(self, shortcut: Shortcut, function: Any) -> None:
+        shortcut.take_snapshot(function)
+        self._all = shortcut, *(other for other in self._all if not other.is_dropped())
 
-    def find(self, arguments: Arguments) -> Shortcut | None:
+    def find(self, *call: Any) -> Shortcut | None:
+        """`call` is the function, its positional arguments and its keywords."""
         for shortcut in self._all:
-            if shortcut.fits_quickly(arguments):
+            if shortcut.fits_quickly(*call):
                 return shortcut
-        found = next((shortcut for shortcut in self._all if shortcut.fits(arguments)), None)
+        found = next((shortcut for shortcut in self._all if shortcut.fits(*call)), None)
         if found is None or found.has_snapshot:
             # The model may have changed, and snapshots would keep alive the modules that it lost.
             for shortcut in self._all:
                 shortcut.drop_outdated_snapshot()
         if found is not None:
-            found.take_snapshot(arguments)
+            found.take_snapshot(call[0])
         return found

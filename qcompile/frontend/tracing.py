@@ -1,29 +1,48 @@
 """A function compiled for any shape, with each graph compiled once however many threads call."""
 
 import builtins
+import functools
+import logging
 import threading
 import types
+import weakref
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import Any, Protocol
 
-from torch import Tensor
+from torch import Tensor, nn
 
+from ..facts.checking import Check, Fact, hold, known_from
+from ..facts.expressions import Inexpressible
+from ..gil import letting_others_run
 from ..torch_internals.dynamo import (
+    CompileFrame,
     Outcome,
+    can_trace_less,
     compile_with_gate,
+    direct_call,
+    forget_graphs,
+    is_dropped,
     is_whole,
     may_call_directly,
     never_start_at,
     stance,
+    traced_output,
+    tracing_error,
 )
+from ..torch_internals.tracing.bytecode import read_script
+from ..torch_internals.tracing.guards import Questions, modes
 from .shortcuts import Shortcut, Shortcuts
+
+_log = logging.getLogger("qcompile")
 
 GRAPH_LIMIT = 128
 """Well above what batch sizes of 1, modes, thread counts and adapters multiply up to."""
 
 
 class Owner(Protocol):
+    module: nn.Module
+
     def as_written(self, /, *args: Any, **kwargs: Any) -> Any:
         """The function to trace."""
 
@@ -53,6 +72,9 @@ class _Retry(Exception):
     """Another thread compiled while this one waited, and its graph may serve this call too."""
 
 
+_PARAMETERS = "function", "args", "kwargs"
+
+
 def _entry(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     # Guards this frame on the shapes, so that a new kind of shape misses here, before any work is
     # done, even if a graph break moves the real graphs into later frames.
@@ -71,6 +93,7 @@ class Traced:
         never_start_at(self._function, nor_below=False)
         # Dynamo keeps graphs on the code object, and this one lives and dies with the model.
         self._code = _entry.__code__.replace(co_name=label)
+        weakref.finalize(self, forget_graphs, self._code).atexit = False
         self._scope: dict[str, Any] = {
             "__name__": __name__,
             "__builtins__": builtins,
@@ -80,21 +103,29 @@ class Traced:
 
         # Dynamo keeps this for good, so it must not refer to the model.
         def compile_graph(module: Any, inputs: Any) -> Any:
-            thread.is_whole = is_whole(module)
+            thread.output = traced_output() if is_whole(module) else None
             return backend(module, inputs)
 
         vars(compile_graph)["reset"] = backend.reset
         entry = types.FunctionType(self._code, self._scope)
-        self._compiled = compile_with_gate(entry, compile_graph, self._gate, GRAPH_LIMIT, dynamic)
+        on_guards = functools.partial(_note_guards, thread)
+        self._compiled = compile_with_gate(
+            entry, compile_graph, self._gate, on_guards, GRAPH_LIMIT, dynamic
+        )
+        self._traces_less = dynamic and can_trace_less()
         self._shortcuts = Shortcuts()
         self._has_breaks = False
         self._lock = threading.Lock()
         self._compiling: int | None = None
         self._cold_calls = 0
+        self._warming: Any = None
+        """The guards of the first frame of a call whose later frames are still being compiled."""
+
+    def find(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Shortcut | None:
+        return self._shortcuts.find(self._function, args, kwargs) if may_call_directly() else None
 
     def __call__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        arguments = {"function": self._function, "args": args, "kwargs": kwargs}
-        if may_call_directly() and (shortcut := self._shortcuts.find(arguments)):
+        if shortcut := self.find(args, kwargs):
             return shortcut.run(self._function, args, kwargs)
         if not self._owner.may_trace():
             return self._owner.untraced(args, kwargs)
@@ -102,28 +133,35 @@ class Traced:
         if stance() == "force_eager" or (stance() == "eager_on_recompile" and not self._has_breaks):
             self._owner.on_float_call(f"torch's stance was {stance()}")
         while True:
-            if self._compiling not in (None, threading.get_ident()):
-                with self._lock:
-                    pass
+            self._wait_for_like_call(args, kwargs)
             self._thread.cold_calls = self._cold_calls
             try:
                 return self._compiled(self._function, args, kwargs)
             except _Retry:
-                continue
+                if shortcut := self.find(args, kwargs):
+                    return shortcut.run(self._function, args, kwargs)
             finally:
                 # Held to the end of the call, which covers the frames after a graph break.
                 if self._compiling == threading.get_ident():
                     self._cold_calls += 1
-                    self._compiling = None
+                    self._compiling = self._warming = None
                     self._lock.release()
 
-    def _gate(self, frame: Any, compile_frame: Callable[[], Outcome]) -> None:
-        with self._owner.steering():
+    def _wait_for_like_call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        """Otherwise both would compile the frames after a graph break."""
+        guards = None if self._compiling == threading.get_ident() else self._warming
+        if guards is not None and _passes(guards, self._function, args, kwargs):
+            with self._lock:
+                pass
+
+    def _gate(self, frame: Any, compile_frame: CompileFrame) -> None:
+        with self._owner.steering(), letting_others_run():
             self._compile_frame(frame, compile_frame)
 
-    def _compile_frame(self, frame: Any, compile_frame: Callable[[], Outcome]) -> None:
+    def _compile_frame(self, frame: Any, compile_frame: CompileFrame) -> None:
         if frame.f_code is self._code:
-            is_over_limit = self._compile_entry(dict(frame.f_locals), compile_frame).is_over_limit
+            call = tuple(frame.f_locals[name] for name in _PARAMETERS)
+            is_over_limit = self._compile_entry(call, compile_frame).is_over_limit
         elif not self._owner.may_trace_after_break():
             return
         else:
@@ -133,20 +171,66 @@ class Traced:
         if is_over_limit:
             self._owner.on_graph_limit()
 
-    def _compile_entry(
-        self, arguments: dict[str, Any], compile_frame: Callable[[], Outcome]
-    ) -> Outcome:
+    def _compile_entry(self, call: tuple[Any, ...], compile_frame: CompileFrame) -> Outcome:
         if self._compiling != threading.get_ident():
             self._lock.acquire()
             if self._thread.cold_calls != self._cold_calls:
                 self._lock.release()
                 raise _Retry
             self._compiling = threading.get_ident()
-        self._thread.is_whole = False
-        outcome = compile_frame()
-        if outcome.code is not None and self._thread.is_whole:
-            self._shortcuts.add(Shortcut(outcome, self._scope), arguments)
-        elif not outcome.is_over_limit:
-            self._has_breaks = True
-            self._owner.on_graph_break()
+        self._thread.output = None
+        try:
+            outcome = self._trace_less(call, compile_frame) or compile_frame()
+            if outcome.code is not None and self._thread.output is not None:
+                self._shortcuts.add(self._shortcut(outcome, call), self._function)
+            elif not outcome.is_over_limit:
+                self._has_breaks, self._warming = True, outcome.guards
+                self._owner.on_graph_break()
+        finally:
+            self._thread.output = self._thread.guards = None
         return outcome
+
+    def _trace_less(self, call: tuple[Any, ...], compile_frame: CompileFrame) -> Outcome | None:
+        """None unless that gives a whole graph. A plain trace then shows whose fault it was."""
+        if not self._traces_less or self._has_breaks or modes() is None:
+            return None
+        from ..torch_internals.tracing.blocks import repeated_blocks
+        from ..torch_internals.tracing.thrift import tracing_less
+
+        repeated = repeated_blocks(self._owner.module)
+        try:
+            outcome = compile_frame(tracing_less(self._scope, known_from(*call), repeated))
+        except tracing_error() as error:
+            _log.debug("tracing every block, and fixing sizes of 1, because of %s", error)
+            self._thread.output = None
+            return None
+        return outcome if self._thread.output is not None or outcome.is_over_limit else None
+
+    def _shortcut(self, outcome: Outcome, call: tuple[Any, ...]) -> Shortcut:
+        assert outcome.code is not None
+        facts = self._facts(call, outcome.code)
+        return Shortcut(
+            run=direct_call(outcome.code, self._scope),
+            facts=facts,
+            check=functools.partial(_passes, outcome.guards) if facts is None else Check(facts),
+            is_dropped=functools.partial(is_dropped, outcome.guards),
+            script=functools.partial(read_script, outcome.code, self._scope),
+        )
+
+    def _facts(self, call: tuple[Any, ...], code: types.CodeType) -> list[Fact] | None:
+        questions = Questions(self._scope, known_from(*call))
+        try:
+            facts = questions.all_facts(self._thread.guards, self._thread.output, code)
+        except Inexpressible as reason:
+            _log.debug("Dynamo's own guards decide, because %s", reason)
+            return None
+        # A read may give a new object each time, and another thread may have made a change.
+        return facts if modes() is not None and hold(facts, known_from(*call)) else None
+
+
+def _note_guards(thread: threading.local, guards: Any) -> None:
+    thread.guards = list(guards)
+
+
+def _passes(guards: Any, *call: Any) -> bool:
+    return bool(guards.check(dict(zip(_PARAMETERS, call, strict=True))))

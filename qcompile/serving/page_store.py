@@ -109,12 +109,17 @@ class PageStore:
         step = self.step
         if step is None or layer in step.written or needs_gradient([keys, values]):
             return False
-        shape = step.table.shape[0], step.pages.shape[3], step.new, step.pages.shape[5]
         dtypes = FLOATS if self.dtype == torch.float32 else (self.dtype,)
-        return all(
-            x.shape == shape and x.dtype in dtypes and x.device == step.pages.device
-            for x in (keys, values)
-        )
+        # Dynamo traces this for every layer, and one size costs it far less than a shape.
+        shape = step.table.size(0), step.pages.size(3), step.new, step.pages.size(5)
+        for x in (keys, values):
+            if x.dim() != 4 or x.size(0) != shape[0] or x.size(1) != shape[1]:
+                return False
+            if x.size(2) != shape[2] or x.size(3) != shape[3]:
+                return False
+            if x.dtype not in dtypes or x.device != step.pages.device:
+                return False
+        return True
 
     def commit(self, total: int) -> None:
         self.length, self.step = total, None
@@ -223,7 +228,7 @@ def _pages_for(tokens: int) -> int:
 def _table(first: int, batch: int, width: int, device: torch.device) -> Tensor:
     """Sequences take turns, so that the pages in use are the first ones."""
     numbers = torch.arange(first, first + batch * width, dtype=torch.int32, device=device)
-    return numbers.view(width, batch).T.contiguous()
+    return numbers.view(width, batch).T.clone(memory_format=torch.contiguous_format)
 
 
 def _moved(pool: Pool, used: int, count: int) -> tuple[Tensor, Tensor | None]:

@@ -183,27 +183,41 @@ def _outcome(result: Any) -> Outcome:
     return Outcome(guarded.code, guarded.guard_manager, False)
 
 
+def can_trace_less() -> bool:
+    """Whether the insides of Dynamo are those that `tracing.thrift` was tested with."""
+    return (2, 13) <= tuple(map(int, torch.__version__.split(".")[:2])) <= (2, 13)
+
+
+def tracing_error() -> type[Exception]:
+    return torch._dynamo.exc.TorchDynamoException
+
+
 def _skip_once() -> Any:
     """Under another tracer, Dynamo would give up on the frame's code for good."""
     strategy = _Strategy(_Action.SKIP, _Action.SKIP)
     return torch._dynamo.types.ConvertFrameReturn(strategy, apply_to_code=False)
 
 
+CompileFrame = Callable[..., Outcome]
+"""May be given a context to trace in."""
+
+
 def compile_with_gate(
     function: Callable[..., Any],
     backend: Callable[..., Any],
-    gate: Callable[[Any, Callable[[], Outcome]], None],
+    gate: Callable[[Any, CompileFrame], None],
+    on_guards: Callable[[list[Any]], None],
     graph_limit: int,
     dynamic: bool,
 ) -> Callable[..., Any]:
     """`torch.compile`, calling `gate` only when no graph fits a frame.
 
-    The gate gets the frame and a function that compiles it. If it does not call that, the frame
-    runs as Python this time.
+    The gate gets the frame and a function that compiles it, whose last outcome counts. If it does
+    not call that, the frame runs as Python this time.
     """
     import torch._dynamo
 
-    context: Any = torch._dynamo.optimize(backend)
+    context: Any = torch._dynamo.optimize(backend, guard_export_fn=on_guards)
     if not hasattr(context, "callback"):  # TORCHDYNAMO_DISABLE=1
         return function
     convert = context.callback
@@ -213,13 +227,13 @@ def compile_with_gate(
             return _skip_once()
         results = []
 
-        def compile_frame() -> Outcome:
-            with _tracing_for_any_shape(graph_limit, dynamic):
+        def compile_frame(context: Any = None) -> Outcome:
+            with _tracing_for_any_shape(graph_limit, dynamic), context or contextlib.nullcontext():
                 results.append(convert(frame, *args))
-            return _outcome(results[0])
+            return _outcome(results[-1])
 
         gate(frame, compile_frame)
-        return results[0] if results else _skip_once()
+        return results[-1] if results else _skip_once()
 
     on_miss._torchdynamo_orig_backend = on_miss._torchdynamo_orig_callable = convert  # type: ignore[attr-defined]
     context.callback = on_miss
@@ -249,6 +263,11 @@ def supervise_running_compile(on_limit: Callable[[], None]) -> None:
             frame.f_locals["self"].__class__ = Supervised
 
 
+def traced_output() -> Any:
+    """Within a backend: Dynamo's record of the trace that gave the graph."""
+    return torch._dynamo.symbolic_convert.InstructionTranslator.current_tx().output
+
+
 def is_whole(graph: GraphModule) -> bool:
     """Whether tracing reached the end of the frame, with no graph break."""
     return not getattr(getattr(graph, "compile_subgraph_reason", None), "graph_break", True)
@@ -257,6 +276,11 @@ def is_whole(graph: GraphModule) -> bool:
 def is_dropped(guards: Any) -> bool:
     """By `torch.compiler.reset()`, or because an object that the graph depends on has died."""
     return guards.cache_entry is None
+
+
+def forget_graphs(code: CodeType) -> None:
+    """They and the code refer to each other, in a way that the garbage collector cannot see."""
+    _frames.reset_code(code)
 
 
 def may_call_directly() -> bool:

@@ -4,7 +4,7 @@ import re
 from typing import Any
 
 import torch
-from torch.fx import GraphModule, Node
+from torch.fx import Graph, GraphModule, Node
 
 
 def open_sizes_allowed() -> Any:
@@ -14,11 +14,18 @@ def open_sizes_allowed() -> Any:
     return enable_python_dispatcher()
 
 
-def sizes_of_one_stay_open() -> Any:
+def sizes_of_one_stay_open(is_on: bool = True) -> Any:
     """Tracing would otherwise take an example's size of 1 to be fixed."""
     import torch.fx.experimental._config as shape_config
 
-    return shape_config.patch(backed_size_oblivious=True)  # type: ignore[attr-defined]
+    return shape_config.patch(backed_size_oblivious=is_on)  # type: ignore[attr-defined]
+
+
+def sizes_as_traced(graph: Graph) -> Any:
+    """For operators that run on a graph's example values after its guards have been made."""
+    modes = (getattr(node.meta.get("example_value"), "fake_mode", None) for node in graph.nodes)
+    sizes = getattr(next(filter(None, modes), None), "shape_env", None)
+    return sizes_of_one_stay_open(hasattr(sizes, "keeps_ones_open"))
 
 
 def has_data_dependent_size(example: Any) -> bool:

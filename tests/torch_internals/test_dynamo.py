@@ -43,7 +43,7 @@ def test_the_gate_sees_only_misses():
         if compile_frame().code is not None:
             misses.append(frame.f_code.co_name)
 
-    double = dynamo.compile_with_gate(lambda x: 2 * x, lambda graph, _: graph, gate, 8, True)
+    double = dynamo.compile_with_gate(lambda x: 2 * x, lambda graph, _: graph, gate, len, 8, True)
     for shape in ((2, 2), (3, 5), (4,)):
         assert torch.equal(double(torch.ones(shape)), torch.full(shape, 2.0))
     assert misses == ["<lambda>"] * 2

@@ -150,7 +150,8 @@ def _reserve(shape: list[int], dtype: torch.dtype, device: torch.device) -> Tens
     if device.type != "cpu" or size == 0:
         return torch.zeros(shape, dtype=dtype, device=device)
     try:
-        return torch.frombuffer(memory.anonymous_pages(size), dtype=dtype).view(shape)
+        # Dynamo guards on the tensor that a view is of, and a detached one is of none.
+        return torch.frombuffer(memory.anonymous_pages(size), dtype=dtype).view(shape).detach()
     except OSError as error:
         raise MemoryError(
             f"no address space for a cache of {size:,} bytes; lower max_model_len"

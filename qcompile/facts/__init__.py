@@ -1,0 +1,1 @@
+"""What a graph assumes of the Python objects around it, as data that can be checked and stored."""
