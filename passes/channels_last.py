@@ -13,13 +13,15 @@ from torch.fx import Node
 from .graph import nodes
 from .graph.editing import substitute
 from .graph.sites import Taps
-from .graph.spellings import call
-from .graph.twins import Twins, can_have_twin
+from .graph.spellings import call, viewed
+from .graph.twins import Twins, can_have_twin, twin_dimension
 from .graph.values import dtype, example, is_float, is_tensor, number, shape
 from .out_of_place import ELEMENTWISE
 
 
 def follow(node: Node, twins: Twins) -> None:
+    if (whole := viewed(node)) is not None:
+        twins.take_slice(node, whole)
     name, args = call(node)
     name, args = ("activation", node.args) if node.target is nodes.activation else (name, args)
     takes_twin = name in _RULES and any(twins.has(x, node) for x in node.all_input_nodes)
@@ -77,7 +79,7 @@ def _reduction(
     function: Callable[..., Any], twins: Twins, node: Node, x: Any, dim: Any, keeps: Any
 ) -> None:
     rank, given = len(shape(x)), dim if isinstance(dim, list | tuple) else [dim]
-    dims = sorted(_moved(d, rank) for d in per_dimension(given, len(given)))
+    dims = sorted(twin_dimension(d, rank) for d in per_dimension(given, len(given)))
     if not dims or dtype(x) is not dtype(node):
         return
     if keeps is True:
@@ -94,12 +96,7 @@ def _adaptive_mean(twins: Twins, node: Node, x: Any, rank: int) -> None:
 def _cat(twins: Twins, node: Node, parts: Any, dim: Any) -> None:
     rank, are_known = len(shape(node)), isinstance(parts, list | tuple) and isinstance(dim, int)
     if are_known and all(is_float(x) and len(shape(x)) == rank for x in parts):
-        twins.give(node, torch.cat, [twins.read(x, node) for x in parts], _moved(dim, rank))
-
-
-def _moved(dim: int, rank: int) -> int:
-    """Where a twin has this dimension."""
-    return [0, rank - 1, *range(1, rank - 1)][dim]
+        twins.give(node, torch.cat, [twins.read(x, node) for x in parts], twin_dimension(dim, rank))
 
 
 _RULES: dict[str, Callable[..., None]] = {

@@ -2,9 +2,9 @@
 
 from torch.fx import Graph, Node
 
-from .graph.editing import erase, evaluate, is_pure
+from .graph.editing import is_pure, replace_with_equal
 from .graph.effects import Effects, written
-from .graph.spellings import is_in_place, is_view_of
+from .graph.spellings import is_in_place
 from .graph.values import is_tensor, storage
 
 
@@ -28,18 +28,7 @@ def merge_duplicates(graph: Graph, effects: Effects) -> None:
         if twin is None or twin.meta.get("erased") or not effects.can_move([node], twin):
             first[key] = node
         else:
-            views = [user for user in node.users if is_view_of(user, node)]
-            node.replace_all_uses_with(twin)
-            erase(node)
-            _evaluate_again(views)
-
-
-def _evaluate_again(views: list[Node]) -> None:
-    """Their examples still lie in the storage of the node that the twin replaced."""
-    for view in views:
-        further = [user for user in view.users if is_view_of(user, view)]
-        evaluate(view)
-        _evaluate_again(further)
+            replace_with_equal(node, twin)
 
 
 def _is_overwritten(node: Node) -> bool:

@@ -3,7 +3,7 @@
 import torch
 from torch.fx import Graph, Node
 
-from .graph.editing import emit, erase, erase_unused, replace
+from .graph.editing import emit, erase, erase_unused, replace, replace_with_equal
 from .graph.sizes import Sizes
 from .graph.spellings import VIEWS, call, spelling, viewed
 from .graph.values import (
@@ -32,8 +32,7 @@ def simplify(graph: Graph) -> None:
             continue
         name, args = call(node)
         if name and _is_identity(node):
-            node.replace_all_uses_with(args[0])
-            erase(node)
+            replace_with_equal(node, args[0])
         elif name == "cat" and len(parts := [x for x in args[0] if not _is_blank(x)]) == 1:
             if dtype(parts[0]) is dtype(node):
                 _copy_instead(node, parts[0])

@@ -3,7 +3,8 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from support import FLOAT, INT8_ERROR, Apply, compiled, error, programs, rewritten
+import transformers
+from support import FLOAT, INT8_ERROR, Apply, as_written, compiled, error, programs, rewritten
 from torch import nn
 
 import qcompile
@@ -191,6 +192,20 @@ def test_pooling_norms_and_arithmetic_keep_channels_last():
     assert not calls_as_written(model)
 
 
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_slices_of_channels_and_positions_need_no_copy(dynamic):
+    def forward(m, x):
+        low, high = m.stem(x).chunk(2, 1)
+        return m.layer(m.layer(low)[:, :, 1:-1] + high[..., 2:-2]).mean(2)
+
+    model = Apply(forward, stem=after_stem(channels=80, dimensions=1), layer=nn.Conv1d(40, 40, 3))
+    x = torch.randn(2, 3, 19)
+    assert error(compiled(model, dynamic, **FLOAT)(x), model(x)) < 1e-5
+    assert kinds_of_step(model)[1:] == [
+        *["FloatConvolution"] * 2, "Elementwise", "FloatConvolution", "Reduce",
+    ]  # fmt: skip
+
+
 def test_a_frozen_batch_norm_in_arithmetic_joins_its_convolution():
     def forward(m, x):
         return (m.layers(x) * m.scale.reshape(1, -1, 1, 1) + m.shift[:, None, None]).relu()
@@ -326,3 +341,24 @@ def test_an_exported_network_has_the_compiled_bits_at_another_size(tmp_path, mon
     )
     monkeypatch.setattr(operator, "provider_for", lambda _: REFERENCE)
     assert error(program.module()(x), y) < 2e-3
+
+
+@pytest.mark.filterwarnings("error:The weights have changed")
+@pytest.mark.parametrize("weight_dtype", ["int8", "int4"])
+def test_a_saved_network_is_small_loads_with_its_bits_and_still_learns(tmp_path, weight_dtype):
+    sizes = {"depths": [1, 1], "hidden_sizes": [64, 128], "layer_type": "basic", "num_channels": 32}
+    model, x = (
+        transformers.ResNetModel(transformers.ResNetConfig(**sizes)),
+        torch.randn(2, 32, 24, 24),
+    )
+    expected = qcompile.compile(model.eval(), weight_dtype=weight_dtype)(x)[0]
+    qcompile.save(model, tmp_path)
+    stem = model.embedder.embedder.convolution.weight.nbytes
+    rest = sum(x.nbytes for x in model.parameters()) - stem
+    assert stem < (tmp_path / "qcompile.safetensors").stat().st_size < stem + 0.3 * rest
+    loaded = qcompile.load(tmp_path)
+    assert torch.equal(loaded(x)[0], expected)
+    assert error(as_written(loaded, x)[0], expected) < INT8_ERROR
+    assert [site.format for site in rewritten(loaded, "convolution")] == ["float", *["w8a8"] * 5]
+    loaded.encoder.stages[1].layers[0].layer[0].convolution.weight.neg_()
+    assert error(loaded(x)[0], as_written(loaded, x)[0]) < INT8_ERROR

@@ -10,8 +10,8 @@ from torch.fx.node import map_arg
 
 from . import nodes
 from .effects import written
-from .spellings import UNKNOWN, call
-from .values import SYMBOLIC, example
+from .spellings import UNKNOWN, call, is_view_of
+from .values import SYMBOLIC, example, storage
 
 
 def compute(node: Node) -> Any:
@@ -51,6 +51,26 @@ def add_input(graph: Graph, name: str) -> Node:
 def replace(old: Node, new: Node) -> None:
     old.replace_all_uses_with(new)
     erase_unused([old])
+
+
+def replace_with_equal(old: Node, new: Node) -> None:
+    """For a node whose value and strides another has, perhaps in other memory."""
+    views = [] if storage(old) is storage(new) else _views_of(old)
+    old.replace_all_uses_with(new)
+    erase(old)
+    _evaluate_again(views)
+
+
+def _views_of(node: Node) -> list[Node]:
+    return [user for user in node.users if is_view_of(user, node)]
+
+
+def _evaluate_again(views: list[Node]) -> None:
+    """Their examples still lie in the storage of the node that was replaced."""
+    for view in views:
+        further = _views_of(view)
+        evaluate(view)
+        _evaluate_again(further)
 
 
 def substitute(old: Node, target: Callable[..., Any], *args: Any) -> Node:

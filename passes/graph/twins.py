@@ -1,13 +1,15 @@
 """Keeps channels last inside a graph, while each tensor that others see keeps eager's strides.
 
-A node's *twin* has the same values, contiguous with channels last. The node itself becomes a view
+A node's *twin* has the same values, with channels last. The node itself becomes a view
 or a copy of its twin, and is erased once all its users read the twin instead.
 """
 
 import math
+import operator
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import sympy
 import torch
 from torch.fx import Node
 
@@ -31,6 +33,10 @@ def is_channels_last(node: Node) -> bool:
 
 def can_have_twin(node: Node) -> bool:
     return is_contiguous(node) or is_channels_last(node)
+
+
+def twin_dimension(dim: int, rank: int) -> int:
+    return [0, rank - 1, *range(1, rank - 1)][dim]
 
 
 class Twins:
@@ -64,6 +70,21 @@ class Twins:
         self._twins[restored] = twin
         erase(node)
         return twin
+
+    def take_slice(self, part: Node, whole: Node) -> None:
+        """If `part` is a run along one dimension of `whole`, that run of the twin is its twin."""
+        if len(shape(part)) != len(shape(whole)) or not all_equal(strides(part), strides(whole)):
+            return
+        cut = [dim for dim, size in enumerate(shape(part)) if not equal(size, shape(whole)[dim])]
+        if len(cut) != 1 or not self.has(whole, part):
+            return
+        (dim,) = cut
+        start = sympy.cancel(sympy.sympify(offset(part) - offset(whole)) / strides(whole)[dim])
+        end = sympy.expand(start + shape(part)[dim] - shape(whole)[dim])
+        if start.is_Integer and end.is_Integer:
+            run = slice(int(start), int(end) or None)
+            index = *[slice(None)] * twin_dimension(dim, len(shape(part))), run
+            self._twins[part] = emit(part, operator.getitem, self._twins[whole], index)
 
     def hand_to_token_readers(self) -> None:
         """A transformer turns an image into tokens by views that put its channels last again."""

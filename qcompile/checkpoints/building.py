@@ -223,4 +223,4 @@ def _round(weight: Tensor, layout: Any) -> Bits:
 def _values(bits: Bits, slot: Slot, dtype: torch.dtype) -> Tensor:
     matrices = bits.packed.view(-1, *bits.packed.shape[-2:])
     values = [rounding.dequantize(packing.unpack(x, bits.layout)).to(dtype) for x in matrices]
-    return slot.oriented(torch.stack(values).view(slot.shape)).contiguous()
+    return slot.as_stored(torch.stack(values).view(slot.shape)).contiguous()

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 
 from ..config import Config
+from ..formats.format import Format
 from ..formats.table import choose_format, parse_format
 from ..parsing import nearest
 from ..passes.graph.sites import LinearSite, Site
@@ -83,6 +84,13 @@ def select(site: Site, config: Config, device: Device, kernels: Sequence[BaseKer
     return Route(None, {n: rejected[n] for n in sorted(rejected, key=closeness)} or other_policies)
 
 
+def format_for(site: LinearSite, config: Config) -> Format:
+    """What a float weight is rounded to."""
+    # A convolution is bound by compute, so fewer bits would only cost accuracy.
+    wanted = "int8" if site.groups else config.weight_dtype
+    return choose_format(wanted, config.group_size, site.in_features, site.is_output_layer)
+
+
 def _with_format(site: LinearSite, config: Config) -> tuple[LinearSite, Config]:
     """A site that says its format, and options that agree with it."""
     if site.format is not None:
@@ -90,9 +98,7 @@ def _with_format(site: LinearSite, config: Config) -> tuple[LinearSite, Config]:
     elif config.weight_dtype == "float":
         return site, config
     else:
-        # A convolution is bound by compute, so fewer bits would only cost accuracy.
-        wanted = "int8" if site.groups else config.weight_dtype
-        format = choose_format(wanted, config.group_size, site.in_features, site.is_output_layer)
+        format = format_for(site, config)
     if (weight_dtype := format.code_type.weight_dtype) != config.weight_dtype:
         config = config.with_options(weight_dtype=weight_dtype)
     return replace(site, format=str(format)), config

@@ -7,10 +7,11 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
-from ..formats import packing
+from ..formats import gptq, packing
 from ..formats.format import Layout
 from ..kernels.interface import Kernel
 from ..kernels.quantized import QuantizedKernel
+from ..passes.finders.convolutions import by_taps
 from ..passes.finders.linears import WeightView
 from .watch import content_hash
 
@@ -48,18 +49,23 @@ class Calibration:
         vars(layer)[_ATTRIBUTE] = Calibration.on(layer) | {name: self}
 
     def applies(self, parameter: Tensor) -> bool:
-        self.is_stale = content_hash(parameter.detach()) != self.content
+        is_unchanged = content_hash(parameter.detach()) == self.content
+        # Bits in other formats come from a checkpoint, and rounding anew is as good.
+        self.is_stale = not is_unchanged and gptq.supports(self.layout.format)
         if self.is_stale:
             warnings.warn(STALE, stacklevel=1)
-        return not self.is_stale
+        return is_unchanged
 
     def packed_for(self, parameter: Tensor, view: WeightView, kernel: Kernel) -> Tensor | None:
         """None unless the kernel wants this format, for the whole or for a run of its rows."""
         format, out_features, in_features = self.layout
         if not isinstance(kernel, QuantizedKernel) or kernel.layout.format != format:
             return None
-        if self.packed.dim() == 3:
-            is_whole = view.shape == (len(self.packed), out_features, in_features)
+        if parameter.dim() > 2:
+            if self.packed.dim() == 3:
+                is_whole = view.shape == (len(self.packed), out_features, in_features)
+            else:
+                is_whole = view == by_taps(WeightView(parameter.shape, parameter.stride(), 0))
             return (
                 self.packed.to(parameter.device) if is_whole and self.applies(parameter) else None
             )

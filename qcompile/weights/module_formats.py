@@ -1,16 +1,17 @@
 """The format of each linear module, for the features that see modules rather than graphs."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 
 from torch import Tensor, nn
 
 from ..config import Config
 from ..formats import packing
 from ..formats.format import Layout
-from ..formats.table import choose_format
 from ..kernels.interface import refuse_to_quantize
 from ..kernels.quantized import PackedKernel
 from ..kernels.registry import kernel_for
+from ..kernels.selection import format_for
 from ..passes.graph.sites import LinearSite
 from . import naming
 from .linear_layers import LinearLayer
@@ -29,17 +30,23 @@ def chosen_layouts(
     return layouts
 
 
-def layout_for(model: nn.Module, matrix: Tensor, names: list[str], config: Config) -> Layout | None:
-    """None if the matrix stays in float. `names` are those of the parameter that it lies in."""
+def layout_for(
+    model: nn.Module, matrix: Tensor, names: list[str], config: Config, groups: int = 0
+) -> Layout | None:
+    """None if the matrix stays in float. `names` are those of the parameter that it lies in.
+
+    `groups` is that of a `LinearSite`.
+    """
     options = config.for_device("cpu" if matrix.is_meta else matrix.device.type)
     out_features, in_features = matrix.shape
-    site = LinearSite(in_features, out_features, weight_dtype=matrix.dtype)
+    site = LinearSite(in_features, out_features, weight_dtype=matrix.dtype, groups=groups)
     stays = refuse_to_quantize(site) or naming.is_skipped("linear", names, options.skip)
     if stays or options.weight_dtype == "float":
         return None
     is_output = naming.is_output_layer(model, model.get_parameter(names[0]), names)
-    format = choose_format(options.weight_dtype, options.group_size, in_features, is_output)
-    return Layout(format, out_features, in_features)
+    return Layout(
+        format_for(replace(site, is_output_layer=is_output), options), out_features, in_features
+    )
 
 
 def round_and_pack(matrix: Tensor, layout: Layout) -> Tensor:

@@ -1,4 +1,4 @@
-"""The parameters that a checkpoint can hold packed: of linear layers, embeddings and experts."""
+"""The parameters that a checkpoint can hold packed: of layers, embeddings and experts."""
 
 from collections.abc import Mapping
 from typing import Literal, NamedTuple
@@ -7,6 +7,7 @@ from torch import Tensor, nn
 
 from ..config import Config
 from ..formats.format import Layout
+from .convolutions import as_matrix, from_matrix, rounded_convolutions
 from .experts import stack_names
 from .linear_layers import LinearLayer, linear_layers
 from .module_formats import chosen_layouts, layout_for
@@ -17,7 +18,7 @@ from .tables import as_table
 class Slot(NamedTuple):
     """A float parameter that is a matrix, or a stack of them."""
 
-    kind: Literal["linear", "table", "stack"]
+    kind: Literal["linear", "table", "stack", "convolution"]
     module: nn.Module
     attribute: str
     is_transposed: bool = False
@@ -38,8 +39,16 @@ class Slot(NamedTuple):
         return tuple(self.oriented(self.parameter).shape)
 
     def oriented(self, tensor: Tensor) -> Tensor:
-        """From the way the parameter is stored to `shape`, or back."""
+        """From the way the parameter is stored to `shape`."""
+        if self.kind == "convolution":
+            return as_matrix(tensor)
         return tensor.mT if self.is_transposed else tensor
+
+    def as_stored(self, tensor: Tensor) -> Tensor:
+        """The inverse of `oriented`."""
+        if self.kind == "convolution":
+            return from_matrix(tensor, self.parameter.shape)
+        return self.oriented(tensor)
 
 
 def slots_of(model: nn.Module) -> dict[str, Slot]:
@@ -51,6 +60,8 @@ def slots_of(model: nn.Module) -> dict[str, Slot]:
         slots[joined(path, "weight")] = Slot(
             "linear", layer.module, "weight", layer.is_transposed, is_replaceable, is_read, layer
         )
+    for path, module in rounded_convolutions(model).items():
+        slots[joined(path, "weight")] = Slot("convolution", module, "weight", is_replaceable=False)
     for path, module in model.named_modules(remove_duplicate=False):
         if as_table(module) is not None:
             use = use_by_owners(model, path)
@@ -77,6 +88,10 @@ def layouts_of(model: nn.Module, slots: Mapping[str, Slot], config: Config) -> d
     for name, slot in slots.items():
         if slot.kind == "stack" and (
             layout := layout_for(model, slot.oriented(slot.parameter)[0], [name], config)
+        ):
+            layouts[name] = layout
+        if slot.kind == "convolution" and (
+            layout := layout_for(model, slot.oriented(slot.parameter), [name], config, groups=1)
         ):
             layouts[name] = layout
     return layouts
