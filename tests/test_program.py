@@ -16,6 +16,9 @@ from torch import nn
 
 import qcompile
 from qcompile.export.operators.program import Constants, describe
+from qcompile.formats import packing
+from qcompile.formats.format import Layout
+from qcompile.formats.int8 import INT8
 from qcompile.kernels.cpu import phases
 from qcompile.kernels.cpu.provider import NativeProvider, timings
 from qcompile.program.checking import Checked
@@ -25,6 +28,7 @@ from qcompile.program.records import from_plain, to_plain
 from qcompile.program.repeats import Repeat
 from qcompile.program.sizes import divide, evaluate, symbol
 from qcompile.program.steps.step import Step
+from qcompile.weights.layers import QuantizedEmbedding, QuantizedLinear
 
 DECODER = {"num_key_value_heads": 2, "head_dim": 32, "use_cache": False}
 
@@ -118,6 +122,9 @@ def test_every_kind_of_step_has_a_native_form_that_the_tests_reach(calls):
     model = qcompile.compile(tiny(transformers.LlamaForCausalLM, num_hidden_layers=1))
     model.generate(torch.randint(256, (1, 5)), max_new_tokens=2)
     model(torch.randint(256, (1, 5)))
+    table = packing.quantize_and_pack(torch.randn(16, 32), INT8), Layout(INT8, 16, 32)
+    embedding = QuantizedEmbedding(*table, torch.nn.Embedding(16, 32))
+    qcompile.compile(torch.nn.Sequential(embedding, QuantizedLinear(*table)))(torch.arange(3))
     kinds = {type(step) for program, *_ in calls for step in program.steps}
     assert kinds == set(Step.__subclasses__())
 

@@ -4,6 +4,7 @@
 // while the products run.
 #pragma once
 
+#include "linear/block_product.h"
 #include "linear/grouped_product.h"
 #include "linear/tokens.h"
 
@@ -121,7 +122,7 @@ class GroupedBlock {
         count_(panels.size()),
         panels_(frame.address(product.weight) + panels.begin * layout_.panel_size),
         bias_(bias_of(product, panels, frame)) {
-    if (work.sums) return;
+    if (work.sums || layout_.is_two_level()) return;
     prefetch_tails(work.ahead, layout_.codes_size, layout_.panel_size);
     ahead_step_ = ceil_div(kLine, input.group_count);
     scales_ = workspace_.emplace().take<GroupScale>(layout_.groups * kTileVectors);
@@ -132,6 +133,7 @@ class GroupedBlock {
 
   template <int kRows>
   static void stream(const Streams& streams, StreamedRows rows, const QuantizedTokens& input) {
+    if (input.grouped->is_two_level()) return stream_blocks(kRows, streams, rows, *input.grouped);
     with_grouped_codes(input.grouped->format.codes, [&](auto code) {
       stream_grouped<decltype(code), kRows>(streams, rows, *input.grouped);
     });
@@ -141,6 +143,14 @@ class GroupedBlock {
     const auto& group = input_.groups[index];
     totals_ = work_.sums ? work_.sums + group.first_row : tile_;
     if (work_.sums) return;
+    if (layout_.is_two_level()) {
+      const char* const left = work_.input.codes + group.first_row * input_.stride;
+      for (Index p = 0, offset = 0; p < count_; ++p, offset += layout_.panel_size) {
+        multiply_blocks(group.rows, {layout_, left, input_.stride, panels_ + offset,
+                                     *tile_ + p * kPanelVectors, work_.ahead + offset});
+      }
+      return;
+    }
     const char* ahead = work_.ahead + index * ahead_step_ * (layout_.codes_size / kLine);
     multiply_grouped(group.rows, count_,
                      {layout_, work_.input.codes + group.first_row * input_.stride, input_.stride,

@@ -60,7 +60,16 @@ struct Fp8Codes : HalfDot {
 template <class Body>
 QCOMPILE_INLINE auto with_grouped_codes(Codes codes, Body body) {
   if (codes == Codes::uint4) return body(UnsignedCodes<4>{});
-  return codes == Codes::uint8 ? body(UnsignedCodes<8>{}) : body(Fp8Codes{});
+  return codes == Codes::fp8 ? body(Fp8Codes{}) : body(UnsignedCodes<8>{});
+}
+
+// The channels that share the factors of their scales, in the formats of block_panels.h.
+constexpr Index kFactorWidth = 256;
+
+constexpr Index bits_of(Codes codes) {
+  if (codes == Codes::uint8 || codes == Codes::fp8) return 8;
+  if (codes == Codes::uint5 || codes == Codes::uint5_min) return 5;
+  return codes == Codes::uint6 ? 6 : 4;
 }
 
 // Sizes in bytes, and counts, for weights of one format and depth.
@@ -68,16 +77,25 @@ struct GroupedLayout {
   GroupedLayout(const Format& format, Index depth)
       : format(format),
         depth(depth),
-        bits(format.codes == Codes::uint4 ? 4 : 8),
+        bits(bits_of(format.codes)),
         groups(ceil_div(depth, format.group)),
         codes_size(kPanelWidth * depth * bits / 8),
         scales_size(kPanelWidth * groups * size_of(format.scale_type)),
-        panel_size(round_up(codes_size + scales_size + (is_fp8() ? 0 : zeros_size()), kLine)),
-        left_size(depth * (is_fp8() ? Fp8Codes::Left::kSize : 1)) {}
+        panel_size(round_up(codes_size + scales_size + trailer_size(), kLine)),
+        left_size(depth * (is_fp8()                     ? Fp8Codes::Left::kSize
+                           : format.codes == Codes::nf4 ? 4
+                                                        : 1)) {}
 
   bool is_fp8() const { return format.codes == Codes::fp8; }
   Index codes_size_of(Index channels) const { return channels * bits / 8 * kPanelWidth; }
-  Index zeros_size() const { return kPanelWidth * ceil_div(groups * bits, 8); }
+  bool is_two_level() const { return format.codes > Codes::fp8; }
+  // What follows the scales: zero points, or any minimums and then the factors.
+  Index trailer_size() const {
+    if (!is_two_level()) return is_fp8() ? 0 : kPanelWidth * ceil_div(groups * bits, 8);
+    const Index factors = ceil_div(depth, kFactorWidth) * kLine;
+    const bool has_minimums = format.codes == Codes::uint4_min || format.codes == Codes::uint5_min;
+    return has_minimums ? scales_size + 2 * factors : factors;
+  }
   Index row_size() const { return left_size + ceil_div(depth, format.span) * sizeof(Span); }
 
   const Format format;

@@ -139,13 +139,26 @@ void pack(const Matrix& weight, std::uintptr_t panels, int threads) {
   });
 }
 
+// The `depth` values of one of `count` output channels.
+inline void read_int8_row(const char* panels, Index count, Index depth, bool conditioned, Index row,
+                          float* values) {
+  const Index block = rotation_block(depth), panel_count = ceil_div(count, kPanelWidth);
+  const char* const header = panels + panel_count * int8_panel_size(depth);
+  const auto conditioning = conditioned ? Conditioning(header, depth, panel_count) : Conditioning();
+  const auto* column = reinterpret_cast<const std::int8_t*>(panels) +
+                       row / kPanelWidth * int8_panel_size(depth) + row % kPanelWidth * 4;
+  const float scale = read<float>(column + depth * kPanelWidth);
+  for (Index i = 0; i < depth; ++i) values[i] = column[i / 4 * kLine + i % 4] * scale;
+  hadamard(values, values, depth);
+  for (Index i = 0; i < depth; i += kLanes)
+    write(values + i, read<Floats>(values + i) * read<Floats>(&kSigns[i & (block - 1)]));
+  if (conditioning) conditioning.restore(values, row);
+}
+
 // Writes some of a packed weight's `count` rows, rotated back, as the rows of a dense matrix.
 void unpack(std::uintptr_t panels, Index count, bool conditioned, const std::vector<Index>& rows,
             const Matrix& to) {
-  const Index depth = weight_depth(to.columns), block = rotation_block(depth);
-  const Index panel_count = ceil_div(count, kPanelWidth);
-  const char* const header = reinterpret_cast<char*>(panels) + panel_count * int8_panel_size(depth);
-  const auto conditioning = conditioned ? Conditioning(header, depth, panel_count) : Conditioning();
+  const Index depth = weight_depth(to.columns);
   Workspace workspace;
   float* const values = workspace.take<float>(depth);
   Row output{reinterpret_cast<char*>(to.address), to.type, to.columns};
@@ -153,14 +166,7 @@ void unpack(std::uintptr_t panels, Index count, bool conditioned, const std::vec
     if (row < 0 || row >= count)
       throw std::out_of_range("index out of range in a table of " + std::to_string(count) +
                               " rows");
-    const auto* column = reinterpret_cast<const std::int8_t*>(panels) +
-                         row / kPanelWidth * int8_panel_size(depth) + row % kPanelWidth * 4;
-    const float scale = read<float>(column + depth * kPanelWidth);
-    for (Index i = 0; i < depth; ++i) values[i] = column[i / 4 * kLine + i % 4] * scale;
-    hadamard(values, values, depth);
-    for (Index i = 0; i < depth; i += kLanes)
-      write(values + i, read<Floats>(values + i) * read<Floats>(&kSigns[i & (block - 1)]));
-    if (conditioning) conditioning.restore(values, row);
+    read_int8_row(reinterpret_cast<const char*>(panels), count, depth, conditioned, row, values);
     output.copy_from(values);
     output = output.slice(to.columns, to.columns);
   }

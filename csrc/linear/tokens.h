@@ -163,6 +163,10 @@ class QuantizedTokens {
   }
 
   Token round_grouped(const float* values, char* to) const {
+    if (step_.format.codes == Codes::nf4) {
+      std::memcpy(to, values, depth * sizeof(float));
+      return {1, false};
+    }
     if (step_.format.rotated) {
       rotate(values, arranged_, depth);
     } else if (values != arranged_) {

@@ -7,6 +7,7 @@
 #include "convolution/float_convolution.h"
 #include "linear/experts.h"
 #include "linear/float_linear.h"
+#include "linear/lookup.h"
 #include "rows/elementwise.h"
 #include "rows/indexing.h"
 #include "rows/reductions.h"

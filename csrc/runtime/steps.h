@@ -51,7 +51,8 @@ struct Norm {
   QCOMPILE_FIELDS(Norm, input, norm, residual, output, wanted)
 };
 
-QCOMPILE_ENUM(Codes, int8, uint4, uint8, fp8)
+// Those after fp8 have two levels of scales.
+QCOMPILE_ENUM(Codes, int8, uint4, uint8, fp8, uint5, uint6, uint4_min, uint5_min, fp4, nf4)
 
 // What a weight's bits mean, as in qcompile/formats/format.py. int8 has no groups or spans.
 struct Format {
@@ -134,6 +135,15 @@ struct Experts {
   Format format;
   float wide_peak;
   QCOMPILE_FIELDS(Experts, input, weights, ends, output, format, wide_peak)
+};
+
+struct Lookup {
+  View table;
+  Format format;
+  Index rows;
+  View indices;
+  View output;
+  QCOMPILE_FIELDS(Lookup, table, format, rows, indices, output)
 };
 
 struct FloatLinear {
@@ -326,6 +336,6 @@ struct Histogram {
 
 using Step = std::variant<Linear, Experts, FloatLinear, Attention, Rotary, Append, Norm,
                           Elementwise, Positions, Gather, Scatter, Clear, Reduce, Scan, Sort,
-                          Histogram, FloatConvolution, Pooling, ChannelNorm>;
+                          Histogram, FloatConvolution, Pooling, ChannelNorm, Lookup>;
 
 }  // namespace qcompile

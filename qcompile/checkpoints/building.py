@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from ..config import Config
 from ..formats import packing, rounding
 from ..kernels.cpu.linear import allocate_packed
+from ..kernels.cpu.memory import return_freed_memory
 from ..kernels.interface import FLOATS
 from ..weights.module_formats import round_and_pack
 from ..weights.slots import Slot, layouts_of, slots_of
@@ -85,6 +86,7 @@ class Builder:
             # The largest first, while there is the most room for its unpacked codes.
             for name in sorted(quantized, key=self._size, reverse=True):
                 self._read_quantized(reader, name, quantized[name])
+                return_freed_memory()
             for key in [key for key in unread if key.endswith(reader.unused)]:
                 if self._conversions.target(key) not in self._expected:
                     del unread[key]

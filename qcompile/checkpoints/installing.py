@@ -6,6 +6,7 @@ from typing import Any
 from torch import nn
 
 from ..frontend.in_place import compile
+from ..kernels.cpu.memory import return_freed_memory
 from ..weights.calibrated import Calibration
 from ..weights.layers import QuantizedEmbedding, QuantizedLinear, QuantizedStack
 from ..weights.tables import as_table
@@ -61,6 +62,7 @@ def finish(model: Any, builder: Builder) -> dict[str, Any]:
     if as_they_are and builder.config.weight_dtype != "float":
         globs = (glob.escape(name.removesuffix(".weight")) for name in as_they_are)
         options["skip"] = tuple(dict.fromkeys([*builder.config.skip, *globs]))
+    return_freed_memory()
     guard(model)
     compile(model, **options)
     return options

@@ -17,6 +17,7 @@ from ..passes.graph.spellings import call
 from ..passes.graph.values import example, is_tensor, number
 from ..program.steps.elementwise import Integer, Operand, Positions, Real
 from ..program.steps.indexing import Gather, Scatter
+from ..program.steps.lookup import Lookup
 from ..program.steps.reductions import Histogram, Reduce, Scan, Sort
 from ..program.values import FLOATS, ProgramError, View, dense_strides, require
 from ..program.writer import regrouped, required
@@ -183,6 +184,15 @@ def _index_select(writer: GraphWriter, node: Node, x: Any, dim: Any, index: Any)
     )
 
 
+def _look_up(
+    writer: GraphWriter, node: Node, table: Any, ids: Any, format: str, rows: Any, _: Any
+) -> None:
+    indices, output = writer.view(ids), writer.result(node)
+    require(indices.rank > 0 and isinstance(rows, int), "a table of fixed size needs some indices")
+    matrix = required(regrouped(output, output.rank - 1))
+    writer.add(Lookup(writer.view(table), format, rows, writer.grouped(indices), matrix))
+
+
 def _gather_along(writer: GraphWriter, node: Node, x: Any, dim: Any, index: Any) -> None:
     indices = []
     for other, size in enumerate(shape := writer.view(index).shape):
@@ -295,6 +305,7 @@ RULES: dict[str, Callable[..., None]] = {
     "repeat": _repeat,
     "repeat_interleave": _repeat_interleave,
     "embedding": lambda writer, node, ids, table: _index_select(writer, node, table, 0, ids),
+    "dequantize": _look_up,
     **dict.fromkeys(("getitem", "index"), _index),
     "index_select": _index_select,
     "gather": _gather_along,

@@ -20,6 +20,7 @@ from ..program.steps.attention import Append, Attention, Pages
 from ..program.steps.convolution import Convolution
 from ..program.steps.indexing import Gather
 from ..program.steps.linear import Experts, Linear
+from ..program.steps.lookup import Lookup
 from ..program.steps.step import Step
 
 OUTSIDE = "Python and torch"
@@ -68,7 +69,7 @@ def _bytes(step: Step, symbols: Sequence[int]) -> float:
             size for size, stride in zip(view.shape, view.strides, strict=True) if stride != 0
         )
         count: float = evaluate(product(stored), symbols)
-        if use == "table" and isinstance(step, Gather | Append):
+        if use == "table" and isinstance(step, Gather | Lookup | Append):
             count = 0
         elif isinstance(step, Experts) and view is step.weights:
             count *= min(

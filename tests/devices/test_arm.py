@@ -7,10 +7,12 @@ import pytest
 import torch
 import torch.nn.functional as F
 from support import error
+from test_blocks import BLOCKS, random_weight
 from test_kernels import FORMATS, tolerance
 
-from qcompile.formats import int8, packing, product, rounding
+from qcompile.formats import int8, packing, product
 from qcompile.formats.format import SCALE_DTYPES
+from qcompile.formats.table import parse_format
 from qcompile.kernels.cpu import CODE_TYPES
 
 PROGRAM = Path(__file__).parents[2] / "build" / "arm" / "step"
@@ -28,13 +30,10 @@ def run_step(folder, words, *tensors):
 
 @each_isa
 @pytest.mark.parametrize("scheme", ["dynamic", "none"])
-@pytest.mark.parametrize("format", FORMATS, ids=str)
+@pytest.mark.parametrize("format", [*FORMATS, *map(parse_format, BLOCKS)], ids=str)
 def test_linear_matches_the_reference(isa, scheme, format, tmp_path):
     for tokens, outputs, inputs in [(1, 64, 384), (23, 50, 200)]:
-        weight, x = (
-            rounding.quantize(torch.randn(outputs, inputs), format),
-            torch.randn(tokens, inputs),
-        )
+        weight, x = random_weight(format, outputs, inputs), torch.randn(tokens, inputs)
         words = [isa, "linear", tokens, inputs, outputs, CODE_TYPES.index(format.code_type)]
         words += [format.group_width(inputs), format.code_type.activation_span(format)]
         words += [SCALE_DTYPES.index(format.scale_dtype), int(format.rotated)]

@@ -5,6 +5,7 @@ import functools
 import math
 from collections.abc import Mapping
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any, BinaryIO
 
 import gguf
@@ -118,11 +119,19 @@ class _Conversions:
     def __init__(self, architecture: str, entries: dict[str, Any], model: Any) -> None:
         kind = internals.GGUF_PROCESSORS.find().get(architecture, internals.GGUF_PROCESSOR.find())
         self._processor = kind(config=entries)
-        self._names = {"output.weight": "lm_head.weight"}
-        self._names |= internals.GGUF_NAMES.find()(model, self._processor)
+        # Given a real model, transformers builds gguf's table of names anew for each module in it.
+        prefix = "model." if model.base_model is model else ""
+        state = {prefix + name: None for name in model.state_dict()}
+        flat = SimpleNamespace(config=model.config, state_dict=lambda: state, named_children=tuple)
+        names = {"output.weight": "lm_head.weight"} | internals.GGUF_NAMES.find()(
+            flat, self._processor
+        )
         # gguf now has a name for a gate joined to its layer, so transformers misses the two halves.
-        for name in model.state_dict():
-            self._processor.perform_fallback_tensor_mapping(self._names, "", "", name)
+        for name in state:
+            self._processor.perform_fallback_tensor_mapping(names, "", "", name)
+        self._names: dict[str, str] = {
+            key: name.removeprefix(prefix) for key, name in names.items()
+        }
 
     def target(self, key: str) -> str:
         return self._names.get(key) or self._names.get(key.removesuffix(".weight"), key)

@@ -1,6 +1,7 @@
 """The native CPU kernels of csrc/, one of each per instruction set."""
 
 from ...config import INSTRUCTION_SETS
+from ...formats.blocks import BLOCK_CODES
 from ...formats.fp8 import Fp8
 from ...formats.int8 import Int8
 from ...formats.uint4 import Uint4
@@ -10,7 +11,7 @@ from .attention import NativeAttention
 from .convolution import NativeFloatConvolution
 from .linear import NativeLinear
 
-CODE_TYPES = (Int8(), Uint4(), Uint8(), Fp8())
+CODE_TYPES = (Int8(), Uint4(), Uint8(), Fp8(), *BLOCK_CODES)
 """Those that csrc/linear/ multiplies by."""
 
 KERNELS = [

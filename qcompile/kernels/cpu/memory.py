@@ -1,6 +1,7 @@
 """Memory for packed weights. Reading them is bound by the TLB unless they lie in huge pages."""
 
 import contextlib
+import ctypes
 import mmap
 import threading
 import weakref
@@ -42,3 +43,9 @@ class _Slabs:
 
 
 allocate = _Slabs().allocate
+
+
+def return_freed_memory() -> None:
+    """glibc keeps what large temporaries took, for as long as anything small lies above them."""
+    with contextlib.suppress(AttributeError):
+        ctypes.CDLL(None).malloc_trim(0)

@@ -6,5 +6,6 @@ from . import convolution as convolution
 from . import elementwise as elementwise
 from . import indexing as indexing
 from . import linear as linear
+from . import lookup as lookup
 from . import norm as norm
 from . import reductions as reductions
