@@ -130,6 +130,16 @@ def test_a_loop_after_a_graph_break_stops_being_traced():
             assert 0 < error(model(x), as_written(model, x)) < INT8_ERROR
 
 
+def test_a_number_is_found_among_open_ones():
+    def forward(m, x, chosen):
+        return m.layers(x), 2 in x.shape, 0 in chosen, 3 in dict(enumerate(chosen)).values()
+
+    model = qcompile.compile(Apply(forward, layers=mlp()))
+    for rows, chosen in ((2, (0, 3)), (4, (1, 2)), (4, (3, 0))):
+        x = torch.randn(rows, 64)
+        assert model(x, chosen)[1:] == as_written(model, x, chosen)[1:]
+
+
 def test_branches_on_sizes_each_keep_their_graph():
     def forward(m, x):
         rows = len(x)

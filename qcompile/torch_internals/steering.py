@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import operator
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from typing import Any, NamedTuple, Protocol
@@ -42,16 +43,19 @@ _guide: ContextVar[Guide | None] = ContextVar("guide", default=None)
 
 
 @contextlib.contextmanager
-def steered_by(guide: Guide) -> Iterator[None]:
+def steered_by(guide: Guide, open_integers: str = "") -> Iterator[None]:
+    """Dynamo fixes a module's integers, but for those whose source matches `open_integers`."""
     _let_guides_steer()
     token = _guide.set(guide)
+    opening = torch.compiler.config.patch(dynamic_sources=open_integers)  # type: ignore[attr-defined]
     try:
-        yield
+        with opening if open_integers else contextlib.nullcontext():
+            yield
     finally:
         _guide.reset(token)
 
 
-def _precede(owner: type, name: str, steer: Callable[..., Any]) -> None:
+def _precede(owner: Any, name: str, steer: Callable[..., Any]) -> None:
     """`steer` gets the guide and the arguments. A result other than None replaces the method's."""
     method = getattr(owner, name)
 
@@ -65,12 +69,14 @@ def _precede(owner: type, name: str, steer: Callable[..., Any]) -> None:
 
 @functools.cache
 def _let_guides_steer() -> None:
-    from torch._dynamo import variables
+    from torch._dynamo import utils, variables
     from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
     _precede(variables.UnspecializedNNModuleVariable, "call_function", _call_stand_in)
     _precede(variables.UserFunctionVariable, "call_function", _call_opaquely)
     _precede(variables.TensorVariable, "method_tolist", _tell_of_integers)
+    _precede(variables.lists, "iter_contains", _search_open_numbers)
+    _precede(utils, "iter_contains", _search_open_numbers)
     _precede(ShapeEnv, "evaluate_sym_node", _fix_sizes)
 
 
@@ -94,8 +100,8 @@ def _call_opaquely(guide: Guide, function: Any, tx: Any, args: Any, kwargs: Any)
     by_example = {id(_example(x)): x for x in given}
     tensors = variables.ListVariable([by_example[id(x)] for x in node.tensors])
     description = variables.ConstantVariable.create(node.description)
-    operator = variables.TorchInGraphFunctionVariable(node.operator)
-    results = operator.call_function(tx, [description, tensors], {})
+    called = variables.TorchInGraphFunctionVariable(node.operator)
+    results = called.call_function(tx, [description, tensors], {})
     return variables.UserFunctionVariable(node.unpack).call_function(tx, [results], {})
 
 
@@ -116,6 +122,19 @@ def _example(variable: Any) -> Any:
 def _tell_of_integers(guide: Guide, tensor: Any, *_: Any) -> None:
     if tensor.dtype in (torch.int32, torch.int64):
         guide.on_sizes_from_values()
+
+
+def _search_open_numbers(_: Guide, items: Any, wanted: Any, tx: Any, *__: Any, **___: Any) -> Any:
+    """Dynamo passes over them when it looks for a constant, so that `2 in x.shape` is false."""
+    variables = torch._dynamo.variables
+    if not wanted.is_python_constant() or not isinstance(wanted.as_python_constant(), int | float):
+        return None
+    for item in items:
+        if isinstance(item.realize(), variables.SymNodeVariable):
+            found = variables.BuiltinVariable(operator.eq).call_function(tx, [item, wanted], {})
+            if found.as_python_constant() if found.is_python_constant() else found.evaluate_expr():
+                return variables.ConstantVariable.create(True)
+    return None
 
 
 def _fix_sizes(guide: Guide, sizes: Any, node: Any, *_: Any, **__: Any) -> None:
