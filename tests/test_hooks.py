@@ -22,6 +22,7 @@ from support import (
     tiny,
 )
 from torch import nn
+from torch.nn.utils import prune
 from traces import no_trace, traces
 
 import qcompile
@@ -74,6 +75,35 @@ def test_a_hook_that_records_costs_no_trace_per_token():
         assert_alike(fast, eager, limit=1e-5)
     assert [output.shape[1] for output in seen] == [20, 1, 20, 1, 1, 1, 1, 1]
     assert (len(rewritten(fast)), len(rewritten(fast, "attention"))) == (15, 2)
+
+
+@pytest.mark.parametrize("kv_cache_dtype", ["auto", "int8"])
+def test_layers_with_a_cache_share_their_graphs_too(kv_cache_dtype):
+    fast, eager = pair(
+        llama(num_hidden_layers=4, initializer_range=0.05), kv_cache_dtype=kv_cache_dtype
+    )
+    fast.model.layers[1].register_forward_hook(lambda *_: None)
+    before = traces()
+    assert_alike(fast, eager)
+    assert traces() - before <= 2
+    assert len(rewritten(fast, "attention")) == 4
+
+
+@pytest.mark.parametrize("use", ["another layer's place", "another method"])
+def test_a_layer_that_does_more_with_its_cache_gets_all_of_it(use):
+    class Attention(transformers.models.llama.modeling_llama.LlamaAttention):
+        def forward(self, hidden_states, cache, **kwargs):
+            if use == "another method":
+                hidden_states = hidden_states * (1 + (cache.get_seq_length(0) > 20))
+            return super().forward(hidden_states, cache=cache, **kwargs)
+
+    model = llama()
+    for index, layer in enumerate(model.model.layers):
+        layer.self_attn.__class__ = Attention
+        layer.layer_idx = 1 - index if use == "another layer's place" else index
+    fast, eager = pair(model, **FLOAT)
+    fast.model.norm.register_forward_hook(lambda *_: None)
+    assert_alike(fast, eager, limit=1e-5)
 
 
 def test_a_hook_may_change_shapes_and_what_the_model_does_next():
@@ -179,3 +209,14 @@ def test_transformers_own_hooks_stay_in_one_graph():
     result = qcompile.compile(model)(PROMPT, output_hidden_states=True).hidden_states[1]
     assert 0 < error(result, expected) < LOGITS_ERROR
     assert "hooks as Python" not in str(qcompile.explain(model))
+
+
+def test_a_graph_goes_with_a_hook_that_it_traced():
+    model, x = qcompile.compile(mlp()), torch.randn(5, 64)
+    for _ in range(3):
+        prune.l1_unstructured(model[0], "bias", 0.5)
+        assert 0 < error(model(x), as_written(model, x)) < INT8_ERROR
+        prune.remove(model[0], "bias")
+    model(x)
+    gc.collect()
+    assert qcompile.explain(model).graphs == 1

@@ -26,7 +26,7 @@ from ..weights.notes import set_note
 from .adapters import remove_twin
 from .allowance import Call
 from .choosing import CallGuide, Chooser
-from .parts import Caller, Parts, has_part, in_parts
+from .parts import Caller, LayerCaller, NeedsWholeCache, Parts, has_part, in_parts
 from .stand_in import StandIn, stand_in_of
 from .tracing import Traced
 from .untraced import LayerGraphs, QuantizedProducts, not_quantizing
@@ -160,7 +160,8 @@ class CompiledForward(StandIn):
         return self._chooser().may_trace_after_break(_running.get())
 
     def steering(self) -> contextlib.AbstractContextManager[object]:
-        return steered_by(CallGuide(_running.get()))
+        is_of_layers = isinstance(self.module, LayerCaller)
+        return steered_by(CallGuide(_running.get()), LayerCaller.OPEN_INTEGERS * is_of_layers)
 
     def untraced(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if torch.is_grad_enabled():
@@ -195,6 +196,8 @@ class CompiledForward(StandIn):
     def on_graph_break(self) -> None:
         """Between graphs Dynamo runs torch's own layers as written, so they get a way in."""
         call, chooser = _running.get(), self._chooser()
+        if isinstance(self.module, LayerCaller):
+            raise NeedsWholeCache
         if chooser.goes_in_parts(call, is_first_frame=True):
             raise _GoesInParts
         chooser.surveys_each_call = True
@@ -238,8 +241,8 @@ class CompiledForward(StandIn):
             chooser = self.chooser = Chooser(self.module, self.root, self.config)
         return chooser
 
-    def _new_caller(self) -> "CompiledForward":
-        return CompiledForward(Caller().eval(), self.root, self.config)
+    def _new_caller(self, caller: Caller) -> "CompiledForward":
+        return CompiledForward(caller, self.root, self.config)
 
     def _find_root(self) -> FindModel:
         return functools.partial(_root_of, weakref.ref(self))

@@ -30,19 +30,43 @@ class Caller(nn.Module):
         return type(part).forward(part, *args, **kwargs)
 
 
+class LayerCaller(Caller):
+    """For parts that get a view of their own layer of the cache, and so differ only in its index."""
+
+    OPEN_INTEGERS = r".*\.layer_idx$"
+
+
+class NeedsWholeCache(Exception):
+    """A trace with such a view has met a graph break, before any of the call has run."""
+
+
 class Parts:
     """Of one model."""
 
-    def __init__(self, compile_caller: Callable[[], Callable[..., Any]]) -> None:
+    def __init__(self, compile_caller: Callable[[Caller], Callable[..., Any]]) -> None:
         self._compile_caller = compile_caller
-        self.shared: dict[Hashable, Callable[..., Any]] = {}
-        self.own: MutableMapping[nn.Module, Callable[..., Any]] = weakref.WeakKeyDictionary()
+        self._shared: dict[Hashable, Callable[..., Any]] = {}
+        self._own: MutableMapping[nn.Module, Callable[..., Any]] = weakref.WeakKeyDictionary()
+        self._need_whole_cache: set[Hashable] = set()
 
-    def caller(self, callers: MutableMapping[Any, Any], key: Hashable) -> Callable[..., Any]:
-        found: Callable[..., Any] = callers.get(key) or callers.setdefault(
-            key, self._compile_caller()
-        )
-        return found
+    def call(self, part: "Part", args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        stateful = [x for x in (*args, *kwargs.values()) if not isinstance(x, _STATELESS)]
+        if not stateful:
+            return self._caller(self._shared, part.kind, Caller)(part.module, *args, **kwargs)
+        cache, *others = stateful
+        may_share = not others and part.kind not in self._need_whole_cache
+        if may_share and (view := _layer_view(cache, part.layer_idx)) is not None:
+            caller = self._caller(self._shared, (part.kind, LayerCaller), LayerCaller)
+            named = {name: view if x is cache else x for name, x in kwargs.items()}
+            try:
+                positional = (view if x is cache else x for x in args)
+                return view.finish(caller(part.module, *positional, **named))
+            except NeedsWholeCache:
+                self._need_whole_cache.add(part.kind)
+        return self._caller(self._own, part.module, Caller)(part.module, *args, **kwargs)
+
+    def _caller(self, callers: Any, key: Hashable, kind: type[Caller]) -> Any:
+        return callers.get(key) or callers.setdefault(key, self._compile_caller(kind().eval()))
 
     def below(self, module: nn.Module, survey: Survey) -> list["Part"]:
         """The largest that call no hook. A `Chain` for the module itself comes first."""
@@ -62,6 +86,16 @@ class Parts:
             elif _has_weights(child):
                 found.append(Part(child, self))
         return found
+
+
+def _layer_view(cache: object, index: int | None) -> Any:
+    # Importing it would import transformers.
+    if index is None or type(cache).__module__ != "qcompile.serving.cache":
+        return None
+    from ..serving.cache import KVCache
+    from ..serving.layer_view import LayerView
+
+    return LayerView.of(cache, index) if type(cache) is KVCache else None
 
 
 def _is_patched(module: nn.Module) -> bool:
@@ -87,11 +121,14 @@ def is_plain_layer(module: nn.Module) -> bool:
 class Part(LikeWrapped):
     """Is a module's `forward` only during a call, since the whole model's graphs would notice."""
 
-    __slots__ = ("_kind", "_parts", "module")
+    __slots__ = ("_parts", "kind", "layer_idx", "module")
 
     def __init__(self, module: nn.Module, parts: Parts) -> None:
         self.module, self._parts = module, parts
-        self._kind = type(module), tuple(weight.shape for weight in module.parameters())
+        self.kind = type(module), tuple(weight.shape for weight in module.parameters())
+        indices = (vars(inner).get("layer_idx") for inner in module.modules())
+        self.layer_idx = next((index for index in indices if type(index) is int), None)
+        """Where transformers keeps its place in a cache. A graph checks that it is."""
 
     @property
     def __wrapped__(self) -> Any:
@@ -103,12 +140,7 @@ class Part(LikeWrapped):
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if is_tracing():
             return type(self.module).forward(self.module, *args, **kwargs)
-        # Each layer has its own place in a cache, and so its own graph.
-        if all(isinstance(x, _STATELESS) for x in (*args, *kwargs.values())):
-            caller = self._parts.caller(self._parts.shared, self._kind)
-        else:
-            caller = self._parts.caller(self._parts.own, self.module)
-        return caller(self.module, *args, **kwargs)
+        return self._parts.call(self, args, kwargs)
 
 
 class Chain(Part):
