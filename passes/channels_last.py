@@ -13,10 +13,13 @@ from torch.fx import Node
 from .graph import nodes
 from .graph.editing import substitute
 from .graph.sites import Taps
-from .graph.spellings import call, viewed
+from .graph.spellings import call, spelling, viewed
 from .graph.twins import Twins, can_have_twin, twin_dimension
 from .graph.values import dtype, example, is_float, is_tensor, number, shape
 from .out_of_place import ELEMENTWISE
+
+_UPSAMPLING = "interpolate", "upsample_nearest2d", "upsample_bilinear2d", "conv_transpose2d"
+"""No step covers these, but torch has kernels for them with channels last."""
 
 
 def follow(node: Node, twins: Twins) -> None:
@@ -24,9 +27,13 @@ def follow(node: Node, twins: Twins) -> None:
         twins.take_slice(node, whole)
     name, args = call(node)
     name, args = ("activation", node.args) if node.target is nodes.activation else (name, args)
-    takes_twin = name in _RULES and any(twins.has(x, node) for x in node.all_input_nodes)
-    if takes_twin and is_float(node) and can_have_twin(node):
+    sources = [x for x in node.all_input_nodes if twins.has(x, node)]
+    if not sources or not is_float(node) or not can_have_twin(node):
+        return
+    if name in _RULES:
         _RULES[name](twins, node, *args)
+    elif spelling(node) in _UPSAMPLING and len(shape(node)) == 4 and node.args[:1] == (sources[0],):
+        twins.pass_through(node, sources[0])
 
 
 def per_dimension(setting: Any, rank: int) -> list[int]:

@@ -206,6 +206,13 @@ def test_slices_of_channels_and_positions_need_no_copy(dynamic):
     ]  # fmt: skip
 
 
+def test_upsampling_stays_between_two_programs_with_no_change_of_layout():
+    model = after_stem(nn.Upsample(scale_factor=2), nn.Conv2d(40, 21, 1), nn.MaxPool2d(2))
+    x = torch.randn(2, 3, 7, 11)
+    assert_alike([compiled(model)(x)], [model(x)], 1e-5)
+    assert kinds_of_step(model)[1:] == [*["FloatConvolution"] * 2, "Pooling", "Elementwise"]
+
+
 def test_a_frozen_batch_norm_in_arithmetic_joins_its_convolution():
     def forward(m, x):
         return (m.layers(x) * m.scale.reshape(1, -1, 1, 1) + m.shift[:, None, None]).relu()
@@ -313,6 +320,7 @@ def test_what_has_no_kernel_runs_as_written_with_its_reason():
         nn.Conv2d(40, 40, 3, groups=10),
         Apply(lambda m, x: m.layer(x[0]), layer=nn.Conv2d(40, 64, 3)),
         nn.ConvTranspose2d(40, 64, 3),
+        Apply(lambda m, x: m.layer(x[:, :3]), layer=nn.Conv2d(3, 3, 3)),
     )
     x = torch.randn(2, 3, 7, 7)
     assert_alike(compiled(model, skip="layers.0")(x), model(x), 1e-5)
@@ -320,6 +328,7 @@ def test_what_has_no_kernel_runs_as_written_with_its_reason():
         (None, "matches skip"),
         (None, "needs 8 outputs to a group, got 4"),
         (None, "the input has no batch dimension"),
+        (None, "it has too few channels to gain"),
         (None, "no graph has seen it in a plain 1-D or 2-D convolution"),
     ]
 

@@ -3,20 +3,28 @@
 
 #include "convolution/epilogue.h"
 #include "convolution/patches.h"
+#include "rows/strips.h"
 
 namespace qcompile {
 namespace {
 
-// Four running results hide the latency of the operation that updates them.
-constexpr int kChannelVectors = 4;
-constexpr Index kChannelTile = kChannelVectors * kLanes;
-using Channels = Batch<kChannelVectors>;
-
-// The taps of one token that fall on the input.
+// The taps of one token that fall on the input, read `kVectors` vectors of channels at a time.
+template <int kVectors>
 class TapList {
  public:
-  TapList(const PatchReader& patches, Workspace& workspace)
-      : patches_(patches), taps_(workspace.take<Tap>(patches.taps())) {}
+  static constexpr Index kTile = kVectors * kLanes;
+  using Values = Batch<kVectors>;
+
+  TapList(const PatchReader& patches, Index channels, Workspace& workspace)
+      : patches_(patches), channels_(channels), taps_(workspace.take<Tap>(patches.taps())) {}
+
+  Index tiles() const { return ceil_div(channels_, kTile); }
+
+  // The last tile overlaps the one before, which is much cheaper than partial vectors.
+  Range channels(Index tile) const {
+    const Index end = std::min((tile + 1) * kTile, channels_);
+    return {std::max<Index>(end - kTile, 0), end};
+  }
 
   void find(Index token) {
     Tap* next = taps_;
@@ -26,18 +34,19 @@ class TapList {
 
   Index size() const { return count_; }
 
-  // Folds a tile of each tap's channels into `start`, by `fold(so_far, value, tap, vector)`.
+  // Folds a tile of each tap into `start`, by `fold(so_far, value, tap, vector)`.
   template <class Fold>
-  QCOMPILE_INLINE Channels fold(Index channel, float start, Fold fold) const {
-    Channels result = Channels::of([&](int) { return splat(start); });
+  QCOMPILE_INLINE Values fold(Index tile, float start, Fold fold) const {
+    const Index first = channels(tile).begin;
+    Values result = Values::of([&](int) { return splat(start); });
     const auto run = [&](auto load) {
       for (const Tap* tap = taps_; tap != taps_ + count_; ++tap) {
-        result = Channels::of([&](int v) {
-          return fold(result[v], load(tap->pixel, channel + v * kLanes), tap->number, v);
+        result = Values::of([&](int v) {
+          return fold(result[v], load(tap->pixel, first + v * kLanes), tap->number, v);
         });
       }
     };
-    if (count_ > 0 && taps_->pixel.is_plain(channel + kChannelTile)) {
+    if (count_ > 0 && taps_->pixel.is_plain(kTile)) {
       run([](const Row& pixel, Index i) { return Float32::load(pixel.data + 4 * i); });
     } else {
       run([](const Row& pixel, Index i) { return pixel.at(i); });
@@ -52,71 +61,81 @@ class TapList {
   };
 
   const PatchReader& patches_;
+  const Index channels_;
   Tap* const taps_;
   Index count_ = 0;
 };
 
-// From [channel, tap] to [tile, tap, channel].
-const float* tile_depthwise_weight(View weight, const Frame& frame, Workspace& workspace) {
-  const Index channels = frame[weight].shape[0], taps = frame[weight].shape[1];
-  float* const tiles = workspace.take<float>(round_up(channels, kChannelTile) * taps);
-  float* const row = workspace.take<float>(round_up(taps, kLanes));
-  std::fill_n(tiles, round_up(channels, kChannelTile) * taps, 0.f);
-  for (Index channel = 0; channel < channels; ++channel) {
-    frame.row(weight, channel).copy_to(row, round_up(taps, kLanes));
-    float* const first = tiles + (channel - channel % kChannelTile) * taps + channel % kChannelTile;
-    for (Index tap = 0; tap < taps; ++tap) first[tap * kChannelTile] = row[tap];
-  }
-  return tiles;
+// Calls `body(taps, count of taps, workspace)`. Four running results hide the latency of the
+// operation that updates them, if there are channels enough.
+template <class Body>
+void with_taps(const Patches& patches, View input, const Frame& frame, Body body) {
+  Workspace workspace;
+  const PatchReader reader(patches, input, frame);
+  const Index channels = frame[input].shape[3];
+  channels >= 4 * kLanes ? body(TapList<4>(reader, channels, workspace), reader.taps(), workspace)
+                         : body(TapList<1>(reader, channels, workspace), reader.taps(), workspace);
 }
 
-void run_depthwise(const FloatConvolution& step, const Frame& frame) {
-  const Branch& branch = step.branch;
+template <int kVectors>
+void convolve_depthwise(const Branch& branch, TapList<kVectors> taps, Index count,
+                        Workspace& workspace, const Frame& frame) {
+  constexpr Index kTile = TapList<kVectors>::kTile;
   const Range tokens = frame.team.share(frame[branch.output].shape[0]);
   if (tokens.size() == 0) return;
-  Workspace workspace;
-  const PatchReader patches(step.patches, step.input, frame);
-  TapList taps(patches, workspace);
-  const float* const weights = tile_depthwise_weight(branch.product.weight, frame, workspace);
-  const Index tiles = ceil_div(branch.outputs, kChannelTile);
-  auto* const epilogues = workspace.take<Epilogue<kChannelVectors>>(tiles);
-  for (Index tile = 0; tile < tiles; ++tile) {
-    const Range channels{tile * kChannelTile, std::min((tile + 1) * kChannelTile, branch.outputs)};
-    new (epilogues + tile) Epilogue<kChannelVectors>(branch, channels, frame);
+  auto* const epilogues = workspace.take<Epilogue<kVectors>>(taps.tiles());
+  float* const weights = workspace.take<float>(taps.tiles() * count * kTile);  // [tile, tap, :]
+  std::fill_n(weights, taps.tiles() * count * kTile, 0.f);
+  for (Index tile = 0; tile < taps.tiles(); ++tile) {
+    const Range channels = taps.channels(tile);
+    new (epilogues + tile) Epilogue<kVectors>(branch, channels, frame);
+    for (Index i = 0; i < channels.size(); ++i) {
+      const Strip column{reinterpret_cast<char*>(weights + tile * count * kTile + i), Type::float32,
+                         4 * kTile};
+      strip_of_row(frame, branch.product.weight, channels.begin + i).copy_to<float>(column, count);
+    }
   }
   for (Index token = tokens.begin; token < tokens.end; ++token) {
     taps.find(token);
-    for (Index tile = 0; tile < tiles; ++tile) {
-      const float* const own = weights + tile * patches.taps() * kChannelTile;
-      const auto add = [own](Floats sum, Floats x, Index tap, int v) {
-        return fma(x, read<Floats>(own + tap * kChannelTile + v * kLanes), sum);
+    for (Index tile = 0; tile < taps.tiles(); ++tile) {
+      const auto add = [own = weights + tile * count * kTile](Floats sum, Floats x, Index tap,
+                                                              int v) {
+        return fma(x, read<Floats>(own + tap * kTile + v * kLanes), sum);
       };
-      epilogues[tile].store(token, taps.fold(tile * kChannelTile, 0, add));
+      epilogues[tile].store(token, taps.fold(tile, 0, add));
+    }
+  }
+}
+
+void run_depthwise(const FloatConvolution& step, const Frame& frame) {
+  with_taps(step.patches, step.input, frame, [&](auto taps, Index count, Workspace& workspace) {
+    convolve_depthwise(step.branch, taps, count, workspace, frame);
+  });
+}
+
+template <int kVectors>
+void pool(const Pooling& step, TapList<kVectors> taps, Index count, const Frame& frame) {
+  const auto add = [](Floats sum, Floats x, Index, int) { return sum + x; };
+  // A NaN stays, as in torch.
+  const auto raise = [](Floats peak, Floats x, Index, int) { return x != x ? x : max(x, peak); };
+  const bool is_max = step.pool == Pooled::max;
+  const Range tokens = frame.team.share(frame[step.output].shape[0]);
+  for (Index token = tokens.begin; token < tokens.end; ++token) {
+    taps.find(token);
+    const Row output = frame.row(step.output, token);
+    const float divisor = step.pool == Pooled::mean ? taps.size() : count;
+    for (Index tile = 0; tile < taps.tiles(); ++tile) {
+      const auto y = is_max ? taps.fold(tile, -kInfinity, raise) : taps.fold(tile, 0, add);
+#pragma GCC unroll 8
+      for (int v = 0; v < kVectors; ++v)
+        output.set(taps.channels(tile).begin + v * kLanes, is_max ? y[v] : y[v] / divisor);
     }
   }
 }
 
 void run_step(const Pooling& step, const Frame& frame) {
-  Workspace workspace;
-  const PatchReader patches(step.patches, step.input, frame);
-  TapList taps(patches, workspace);
-  const auto add = [](Floats sum, Floats x, Index, int) { return sum + x; };
-  // A NaN stays, as in torch.
-  const auto raise = [](Floats peak, Floats x, Index, int) { return x != x ? x : max(x, peak); };
-  const Range tokens = frame.team.share(frame[step.output].shape[0]);
-  for (Index token = tokens.begin; token < tokens.end; ++token) {
-    taps.find(token);
-    const Row output = frame.row(step.output, token);
-    const float count = step.pool == Pooled::mean ? taps.size() : patches.taps();
-    for (Index channel = 0; channel < output.size; channel += kChannelTile) {
-      const bool is_max = step.pool == Pooled::max;
-      const Channels y =
-          is_max ? taps.fold(channel, -kInfinity, raise) : taps.fold(channel, 0, add);
-#pragma GCC unroll 8
-      for (int v = 0; v < kChannelVectors; ++v)
-        output.set(channel + v * kLanes, is_max ? y[v] : y[v] / count);
-    }
-  }
+  with_taps(step.patches, step.input, frame,
+            [&](auto taps, Index count, Workspace&) { pool(step, taps, count, frame); });
 }
 
 }  // namespace

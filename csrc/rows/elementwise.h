@@ -4,7 +4,7 @@
 #include <cmath>
 #include <numeric>
 
-#include "rows/strips.h"
+#include "rows/transposing.h"
 
 namespace qcompile {
 namespace {
@@ -125,6 +125,7 @@ void run_elementwise(const Elementwise& step, const Frame& frame) {
 }
 
 void run_step(const Elementwise& step, const Frame& frame) {
+  if (run_transposing(step, frame)) return;
   step.in_float ? run_elementwise<float>(step, frame) : run_elementwise<Index>(step, frame);
 }
 

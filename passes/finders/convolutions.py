@@ -14,6 +14,9 @@ from ..graph.twins import Twins, can_have_twin
 from ..graph.values import dtype, example, is_float, is_tensor, number, pin, shape
 from .linears import WeightView, parameter_of, product_of, weight_view, why_not_packed
 
+_FEWEST_CHANNELS = 16
+"""With fewer on both sides, as in an image filter, vectors should run along the pixels."""
+
 
 class _Weight(NamedTuple):
     parameter: Node
@@ -97,7 +100,6 @@ def _make_convolution(node: Node, found: _Weight, twins: Twins, effects: Effects
     if (reason := _why_left(node, x, sizes)) is not None or not taps or number(groups) is None:
         node.meta["left"] = "convolution", found.parameter, reason or "its settings vary"
         return
-    pin(x, 1)
     x, taps = _without_padding(x, taps, node, effects)
     product = nodes.Product(weight, bias, dtype(node))
     arguments = twins.read(x, node), product, taps, int(number(groups) or 1), nodes.Epilogue()
@@ -111,6 +113,8 @@ def _why_left(node: Node, x: Any, weight_sizes: list[int]) -> str | None:
         return f"there is no convolution kernel for {example(node).device.type} devices"
     if len(shape(x)) != len(weight_sizes):
         return "the input has no batch dimension"
+    if max(pin(x, 1), weight_sizes[0]) < _FEWEST_CHANNELS:
+        return "it has too few channels to gain"
     if 0 in weight_sizes or not can_have_twin(node):
         return "the result is empty, or has unusual strides"
     return None

@@ -59,17 +59,26 @@ class Twins:
 
     def give(self, node: Node, target: Callable[..., Any], *args: Any) -> Node:
         """Computes a node by way of this call, which becomes its twin."""
-        # Even the stride of a dimension of size 1 steers the layout that torch gives later results.
-        is_view = is_channels_last(node) and not all_equal(strides(node), _dense(shape(node)))
-        value = example(node).movedim(1, -1)
-        twin = emit(node, target, *args, value=value if is_view else value.new_empty(value.shape))
-        restored = emit(node, "movedim", twin, -1, 1, value=example(node) if is_view else None)
-        if not is_view:
-            restored = _dense_copy(restored, node)
+        twin = emit(node, target, *args, value=_twin_example(node))
+        self._restore(node, twin)
+        return twin
+
+    def pass_through(self, node: Node, x: Node) -> None:
+        """For an operator of torch's that keeps the channels of its input last, if they are."""
+        with node.graph.inserting_before(node):
+            copy = node.graph.node_copy(node)
+        copy.replace_input_with(x, emit(copy, "movedim", self._twins[x], -1, 1))
+        copy.meta["example_value"] = _twin_example(node).movedim(-1, 1)
+        self._restore(node, emit(node, "movedim", copy, 1, -1))
+
+    def _restore(self, node: Node, twin: Node) -> None:
+        if _is_view_of_twin(node):
+            restored = emit(node, "movedim", twin, -1, 1, value=example(node))
+        else:
+            restored = _dense_copy(emit(node, "movedim", twin, -1, 1), node)
         node.replace_all_uses_with(restored)
         self._twins[restored] = twin
         erase(node)
-        return twin
 
     def take_slice(self, part: Node, whole: Node) -> None:
         """If `part` is a run along one dimension of `whole`, that run of the twin is its twin."""
@@ -95,6 +104,16 @@ class Twins:
                 for user in filter(_takes_any_layout, list(view.users)):
                     if self.has(restored, user):
                         _read_twin(user, view, twin)
+
+
+def _is_view_of_twin(node: Node) -> bool:
+    # Even the stride of a dimension of size 1 steers the layout that torch gives later results.
+    return is_channels_last(node) and not all_equal(strides(node), _dense(shape(node)))
+
+
+def _twin_example(node: Node) -> Any:
+    value = example(node).movedim(1, -1)
+    return value if _is_view_of_twin(node) else value.new_empty(value.shape)
 
 
 def _dense_copy(x: Node, like: Node) -> Node:
