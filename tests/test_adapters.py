@@ -7,7 +7,7 @@ import pytest
 import torch
 import transformers
 from generation import PROMPT, WIDE, assert_alike, generate, llama
-from support import FLOAT, as_written, error, programs, tiny
+from support import FLOAT, as_written, error, programs, rewritten, tiny
 from traces import no_trace
 
 import qcompile
@@ -37,6 +37,19 @@ def test_a_new_adapter_of_the_same_shape_traces_nothing():
             assert_alike(model.eval(), qcompile.uncompile(copy.deepcopy(model)))
         model.delete_adapter("default")
         generate(model)
+
+
+def test_adapters_that_are_loaded_and_deleted_trace_nothing(tmp_path):
+    base = llama(num_hidden_layers=1)
+    for name in "ab":
+        peft.get_peft_model(copy.deepcopy(base), lora()).save_pretrained(tmp_path / name)
+    model = qcompile.compile(peft.PeftModel.from_pretrained(base, tmp_path / "a"), **FLOAT)
+    first = assert_exact(model)
+    with no_trace():
+        model.load_adapter(tmp_path / "b", "b")
+        model.set_adapter("b", inference_mode=True)
+        model.delete_adapter("default")
+        assert error(assert_exact(model), first) > 0.01
 
 
 def test_each_adapter_brings_its_own_embedding_and_head():
@@ -92,7 +105,7 @@ def test_a_copy_runs_its_own_adapter_and_uncompile_leaves_nothing():
 
 
 def test_any_mix_of_adapters_in_a_batch_traces_nothing():
-    eager = peft.get_peft_model(llama(), lora(task_type="CAUSAL_LM"), "a")
+    eager = peft.get_peft_model(llama(), lora(task_type="CAUSAL_LM", r=32), "a")
     eager.add_adapter("b", lora(task_type="CAUSAL_LM"))
     fast = qcompile.compile(copy.deepcopy(eager.eval()))
 
@@ -104,4 +117,6 @@ def test_any_mix_of_adapters_in_a_batch_traces_nothing():
     with no_trace():
         for names in (("b", "a"), ("a", "__base__", "b"), ("b", "b", "a", "a")):
             assert_alike(fast, eager, way(*names))
-    assert qcompile.explain(fast).coverage > 0.95
+    quantized = [site.name for site in rewritten(fast)]
+    assert len(quantized) == 15
+    assert not any("lora_" in name for name in quantized)

@@ -31,7 +31,7 @@ class Caller(nn.Module):
 
 
 class LayerCaller(Caller):
-    """For parts that get a view of their own layer of the cache, and so differ only in its index."""
+    """For parts that get a view of their layer of the cache, and so differ only in its index."""
 
     OPEN_INTEGERS = r".*\.layer_idx$"
 
@@ -125,7 +125,7 @@ class Part(LikeWrapped):
 
     def __init__(self, module: nn.Module, parts: Parts) -> None:
         self.module, self._parts = module, parts
-        self.kind = type(module), tuple(weight.shape for weight in module.parameters())
+        self.kind: Any = type(module), tuple(weight.shape for weight in module.parameters())
         indices = (vars(inner).get("layer_idx") for inner in module.modules())
         self.layer_idx = next((index for index in indices if type(index) is int), None)
         """Where transformers keeps its place in a cache. A graph checks that it is."""

@@ -64,9 +64,10 @@ class LayerGraphs:
         self._graphs: dict[Hashable, Callable[..., Any]] = {}
 
     def is_own(self, weight: Tensor) -> bool:
-        """Whether it is the model's, and not that of a hook's probe or of another model."""
+        """Whether it is the model's. A hook's probe is not, and an adapter stays in float."""
         if (storage := weight.untyped_storage()) not in self._is_own:
-            own = {x.untyped_storage(): True for _, x in model_tensors(self._model())}
+            named = model_tensors(self._model())
+            own = {x.untyped_storage(): "lora_" not in name for name, x in named}
             self._is_own.update({storage: False} | own)
         return self._is_own[storage]
 
@@ -118,19 +119,20 @@ class QuantizedProducts(TorchFunctionMode):
         x, weight, bias, is_transposed = product
         if type(weight) is not nn.Parameter or weight.dim() != 2 or not isinstance(x, Tensor):
             return False
+        if weight.layout is not torch.strided or not self._graphs.is_own(weight):
+            return False
         outputs, inputs = weight.shape[::-1] if is_transposed else weight.shape
         others = [x] if bias is None else [x, bias]
         is_cast = torch.is_autocast_enabled(weight.device.type)
         return (
             not torch.is_grad_enabled()
-            and all(y.layout is torch.strided and not y.is_nested for y in (weight, *others))
+            and all(y.layout is torch.strided and not y.is_nested for y in others)
             and all(y.device == weight.device and y.is_floating_point() for y in others)
             and (is_cast or all(y.dtype is weight.dtype for y in others))
             and x.shape[-1:] == (inputs,)
             and math.prod(x.shape) > 0
             and (bias is None or (bias.shape, bias.stride()) == ((outputs,), (1,)))
             and other_tracer() is None
-            and self._graphs.is_own(weight)
         )
 
 

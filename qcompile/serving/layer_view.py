@@ -20,6 +20,7 @@ class LayerView(KVCache):
     layer_idx: int
     _whole: KVCache
     _alone: PageStore
+    _step: Step
 
     def __init__(self, whole: KVCache, step: Step, index: int) -> None:
         alone = object.__new__(PageStore)
@@ -27,7 +28,7 @@ class LayerView(KVCache):
         scales = None if step.scales is None else step.scales.narrow(1, index, 1)
         pool = Pool(step.pages.narrow(1, index, 1), scales, step.table)
         alone.step = Step(pool, step.lengths, step.total, step.new)
-        vars(self).update(layer_idx=index, _whole=whole, _alone=alone)
+        vars(self).update(layer_idx=index, _whole=whole, _alone=alone, _step=alone.step)
 
     @staticmethod
     def of(cache: KVCache, index: int) -> "LayerView | None":
@@ -40,18 +41,14 @@ class LayerView(KVCache):
     def update(
         self, key_states: Tensor, value_states: Tensor, layer_idx: int, *args: Any, **kwargs: Any
     ) -> tuple[Tensor, Tensor]:
-        alone = self._alone
-        if (
-            is_tracing()
-            and layer_idx == self.layer_idx
-            and alone.takes(key_states, value_states, 0)
-        ):
-            return alone.step.update(key_states, value_states, 0)  # type: ignore[no-any-return]
+        is_own = is_tracing() and layer_idx == self.layer_idx
+        if is_own and self._alone.takes(key_states, value_states, 0):
+            return self._step.update(key_states, value_states, 0)
         return self._for_python().update(key_states, value_states, layer_idx, *args, **kwargs)
 
     def finish(self, output: Any) -> Any:
         """Tells the cache what the call has written, and takes this view out of its output."""
-        if self._alone.step.written and (step := self._whole.step) is not None:
+        if self._step.written and (step := self._whole.step) is not None:
             step.written += (self.layer_idx,)
         if type(output) is not tuple:
             return output

@@ -96,7 +96,7 @@ def _call_opaquely(guide: Guide, function: Any, tx: Any, args: Any, kwargs: Any)
     examples = list(map(_example, args)), {name: _example(x) for name, x in kwargs.items()}
     if (node := guide.opaque(function.fn, *examples)) is None:
         return None
-    variables = torch._dynamo.variables
+    variables: Any = torch._dynamo.variables
     by_example = {id(_example(x)): x for x in given}
     tensors = variables.ListVariable([by_example[id(x)] for x in node.tensors])
     description = variables.ConstantVariable.create(node.description)
@@ -126,7 +126,7 @@ def _tell_of_integers(guide: Guide, tensor: Any, *_: Any) -> None:
 
 def _search_open_numbers(_: Guide, items: Any, wanted: Any, tx: Any, *__: Any, **___: Any) -> Any:
     """Dynamo passes over them when it looks for a constant, so that `2 in x.shape` is false."""
-    variables = torch._dynamo.variables
+    variables: Any = torch._dynamo.variables
     if not wanted.is_python_constant() or not isinstance(wanted.as_python_constant(), int | float):
         return None
     for item in items:
