@@ -24,11 +24,13 @@ from .compiler.capture import (
 )
 from .compiler.comparing import Compare
 from .compiler.lowering import lower
-from .compiler.planning import Plan, Planner, Roles
+from .compiler.planning import GraphPlanner, Plan, Roles
+from .compiler.stored_plans import StoredPlan, needs_the_graph
 from .config import Config
 from .gil import letting_others_run
 from .passes.canonicalize import canonicalize, canonicalize_linears
 from .passes.fuse import fuse
+from .passes.graph.values import example
 from .torch_internals.dynamo import (
     let_dynamo_trace_fused_layers,
     reset_with_dynamo,
@@ -36,6 +38,7 @@ from .torch_internals.dynamo import (
     supervise_running_compile,
 )
 from .torch_internals.graphs import open_sizes_allowed, sizes_as_traced
+from .torch_internals.tensors import forget_real_tensors
 from .weights.binding import Binder
 from .weights.notes import set_note
 from .weights.records import Record
@@ -66,13 +69,21 @@ def compile_graph(
     if reason is None:
         with open_sizes_allowed():
             canonicalize(captured.graph)
-    planner = Planner(captured, config, reason)
-    return Binder(
-        planner, functools.partial(plan, planner, mode), original, model, as_trained, _log_report
-    )
+    return _bind(GraphPlanner(captured, config, reason), mode, original, model, as_trained)
 
 
-def plan(planner: Planner, mode: str | None, roles: Roles, compare: Compare | None = None) -> Plan:
+def _bind(
+    planner: GraphPlanner, mode: str | None, original: Callable[..., Any], model: FindModel,
+    as_trained: Callable[..., Any] | None = None,
+) -> Binder:  # fmt: skip
+    forget_real_tensors(map(example, planner.captured.graph.find_nodes(op="placeholder")))
+    make_plan = functools.partial(plan, planner, mode)
+    return Binder(planner, make_plan, original, model, as_trained, _log_report)
+
+
+def plan(
+    planner: GraphPlanner, mode: str | None, roles: Roles, compare: Compare | None = None
+) -> Plan:
     routes = planner.select(roles)
     if not any(route.kernel for route in routes):
         return Plan(routes, [], None)
@@ -91,10 +102,7 @@ def _for_training(config: Config, model: FindModel, captured: Captured) -> Binde
     original = plain(captured)
     with open_sizes_allowed():
         canonicalize_linears(captured.graph)
-    planner = Planner(captured, config, None)
-    return Binder(
-        planner, functools.partial(plan, planner, None), original, model, None, _log_report
-    )
+    return _bind(GraphPlanner(captured, config, None), None, original, model)
 
 
 @functools.cache
@@ -172,10 +180,15 @@ class ModelBackend:
     def __init__(self, model: FindModel, config: Config) -> None:
         """Dynamo keeps a backend for good, so `model` must hold only a weak reference."""
         self._model = model
-        self._config = config
+        self.config = config
 
     def __call__(self, module: GraphModule, inputs: list[Any]) -> Callable[..., Any]:
-        return compile_graph(module, inputs, self._config, self._model)
+        return compile_graph(module, inputs, self.config, self._model)
+
+    def restore(self, stored: StoredPlan) -> Binder:
+        """In the place of a graph."""
+        graph = needs_the_graph
+        return Binder(stored.planner, stored.plan, graph, self._model, graph, _log_report)
 
     def reset(self) -> None:
         Record.forget_all()

@@ -1,4 +1,4 @@
-"""`qcompile cache`: the constants kept in `cache_dir`."""
+"""`qcompile cache`: the constants and plans kept in `cache_dir`."""
 
 import argparse
 import shutil

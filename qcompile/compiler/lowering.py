@@ -1,5 +1,6 @@
 """Turns a fused graph into a function of the model's inputs and the packed constants."""
 
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -14,10 +15,29 @@ from ..passes.graph.nodes import CANONICAL, Pages, attention, attention_by, line
 from ..passes.graph.spellings import call
 from ..passes.graph.values import dtype
 from ..passes.windows import find_windows
-from ..program.provider import Loaded, Provider
+from ..program.program import Program
+from ..program.provider import Provider
+from .calls import to_expressions
 from .handing_over import COMPILERS, hand_over
 from .outline import Outline, outline
 from .partitioning import Call, Emit, partition
+
+
+class Piece(NamedTuple):
+    provider: Provider
+    program: Program
+    constants: list[int]
+    """Their positions among the plan's."""
+
+
+class Parts(NamedTuple):
+    """What a lowered graph is made of."""
+
+    pieces: list[Piece]
+    direct: list[int]
+    """The constants that the calls around the programs take."""
+    calls: Callable[[], list[Any]]
+    """As `calls.to_expressions`."""
 
 
 class Lowered(NamedTuple):
@@ -26,6 +46,17 @@ class Lowered(NamedTuple):
     bind: Callable[[Sequence[Any]], list[Any]]
     """Takes the constants. A program resolves the addresses of its own here, once."""
     outline: Outline
+    parts: Parts
+
+
+def binder(parts: Parts) -> Callable[[Sequence[Any]], list[Any]]:
+    loaded = [(piece.provider.load(piece.program), piece.constants) for piece in parts.pieces]
+
+    def bind(given: Sequence[Any]) -> list[Any]:
+        programs = (load([given[i] for i in constants]) for load, constants in loaded)
+        return [*(given[i] for i in parts.direct), *programs]
+
+    return bind
 
 
 def make_programs(
@@ -63,11 +94,11 @@ def lower(
     """The graph's last inputs are the constants. `mode` is that of `torch.compile`."""
     constants = [node for node in graph.find_nodes(op="placeholder") if "constant" in node.meta]
     positions = {node: position for position, node in enumerate(constants)}
-    loaded: list[tuple[Loaded, list[int]]] = []
+    pieces: list[Piece] = []
 
     def emit_call(found: Call, before: Node, values: list[Any]) -> Node:
-        loaded.append((found.provider.load(found.program), [positions[x] for x in found.constants]))
-        bound = add_input(graph, f"program_{len(loaded)}")
+        pieces.append(Piece(found.provider, found.program, [positions[x] for x in found.constants]))
+        bound = add_input(graph, f"program_{len(pieces)}")
         return emit(
             before,
             "__call__",
@@ -86,16 +117,14 @@ def lower(
     for node in constants:
         if not node.users:
             graph.erase_node(node)
-
-    def bind(given: Sequence[Any]) -> list[Any]:
-        programs = (load([given[i] for i in own_constants]) for load, own_constants in loaded)
-        return [*(given[i] for i in direct), *programs]
-
+    parts = Parts(pieces, direct, functools.partial(to_expressions, graph))
     outlined = outline(graph)
     backends = {COMPILERS.get(kernel.device_type) for kernel in kernels.values()}
     if len(backends) == 1 and (backend := backends.pop()) is not None:
-        return Lowered(hand_over(root, graph, own, backend, mode), bind, outlined)
-    return Lowered(GraphModule(root, graph).forward, bind, outlined)
+        run = hand_over(root, graph, own, backend, mode)
+    else:
+        run = GraphModule(root, graph).forward
+    return Lowered(run, binder(parts), outlined, parts)
 
 
 def _needs_no_conversion(node: Node) -> bool:
@@ -123,5 +152,5 @@ def _take_plain_arguments(node: Node, function: Callable[..., Any]) -> None:
     def run(*values: Any) -> Any:
         return function(*map_arg(template, dict(zip(sources, values, strict=True)).__getitem__))
 
-    run.__name__ = function.__name__
+    run.__name__, node.meta["canonical"] = function.__name__, (function, template)
     node.target, node.args = run, tuple(sources)

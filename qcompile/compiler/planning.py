@@ -4,6 +4,7 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import torch
+from torch import Tensor
 from torch.fx import Graph, Node
 
 from ..config import Config
@@ -67,28 +68,57 @@ class Plan:
 
 
 class Planner:
-    def __init__(self, captured: Captured, config: Config, reason_to_leave: str | None) -> None:
-        self.captured = captured
-        self.config = config
-        self.reason_to_leave = reason_to_leave
-        inputs = captured.graph.find_nodes(op="placeholder")
-        self.weights: list[int] = []
+    """Knows a graph's places, which is enough to select their kernels."""
+
+    reason_to_leave: str | None = None
+    attributes: tuple[Tensor, ...] = ()
+    sharded: tuple[int, ...] = ()
+    """Both as in `Captured`."""
+    is_untraced = False
+    """Whether the graph is one layer's, and was written without a trace."""
+
+    def __init__(
+        self, config: Config, places: list[Place], weights: list[int], paths: list[str]
+    ) -> None:
+        self.config, self.places, self.paths = config, places, paths
+        self.weights = weights
         """The positions of the inputs that the places refer to."""
-        self.paths: list[str] = []
-        self._inputs = {node: position for position, node in enumerate(inputs)}
-        self._indices: dict[Node, int] = {}
         self._kernels = all_kernels()
-        if reason_to_leave is None:
-            self.places = [place for node in captured.graph.nodes if (place := self._place(node))]
-        else:
-            self.places = []
-            for node in inputs:
-                if node.meta["weight"] and example(node).dim() > 1:
-                    self._index(node)
 
     def select(self, roles: Roles) -> list[Route]:
         places = range(len(self.places))
         return [self._route(i, i in roles.skipped, i in roles.output_layers) for i in places]
+
+    def _route(self, index: int, is_skipped: bool, is_output_layer: bool) -> Route:
+        place = self.places[index]
+        if place.site is None or is_skipped:
+            return Route(None, {ALL: place.left or SKIPPED})
+        config = self.config.for_device(place.device.type)
+        if index == 0:
+            check_kernel_names(config, self._kernels)
+        site = place.site
+        if isinstance(site, LinearSite):
+            site = replace(site, is_output_layer=is_output_layer)
+        return select(site, config, describe(place.device, config.isa), self._kernels)
+
+
+class GraphPlanner(Planner):
+    """Finds the places in a graph, and routes them to their kernels."""
+
+    def __init__(self, captured: Captured, config: Config, reason_to_leave: str | None) -> None:
+        super().__init__(config, [], [], [])
+        self.captured, self.reason_to_leave = captured, reason_to_leave
+        self.attributes, self.sharded = captured.attributes, captured.sharded
+        self.is_untraced = "is_untraced" in captured.root.meta
+        inputs = captured.graph.find_nodes(op="placeholder")
+        self._inputs = {node: position for position, node in enumerate(inputs)}
+        self._indices: dict[Node, int] = {}
+        if reason_to_leave is None:
+            self.places = [place for node in captured.graph.nodes if (place := self._place(node))]
+        else:
+            for node in inputs:
+                if node.meta["weight"] and example(node).dim() > 1:
+                    self._index(node)
 
     def route(self, routes: list[Route], compare: Compare | None = None) -> Routed:
         """With `compare`, the graph runs in float, and that gets each kernel's result beside it."""
@@ -146,18 +176,6 @@ class Planner:
                 kind, self._index(parameter), None, example(node).device, None, None, reason
             )
         return None
-
-    def _route(self, index: int, is_skipped: bool, is_output_layer: bool) -> Route:
-        place = self.places[index]
-        if place.site is None or is_skipped:
-            return Route(None, {ALL: place.left or SKIPPED})
-        config = self.config.for_device(place.device.type)
-        if index == 0:
-            check_kernel_names(config, self._kernels)
-        site = place.site
-        if isinstance(site, LinearSite):
-            site = replace(site, is_output_layer=is_output_layer)
-        return select(site, config, describe(place.device, config.isa), self._kernels)
 
     def _add_constant(self, graph: Graph, index: int, kernel: Kernel) -> Node:
         place, constant = self.places[index], add_input(graph, f"constant_{index}")

@@ -14,7 +14,7 @@ from torch.utils import _pytree as pytree
 from ..compiler.capture import capture_exported, why_not_rewritable
 from ..compiler.lowering import make_calls, make_programs
 from ..compiler.partitioning import Call
-from ..compiler.planning import Place, Planner
+from ..compiler.planning import GraphPlanner, Place
 from ..formats.format import Layout
 from ..frontend.forward import suspended
 from ..frontend.in_place import config_of
@@ -63,7 +63,7 @@ def export(
         if (reason := why_not_rewritable(captured.graph)) is not None:
             raise ValueError(f"the model cannot be exported quantized, because {reason}")
         canonicalize(captured.graph)
-        graph, held = _lower(Planner(captured, config, None), inputs, model)
+        graph, held = _lower(GraphPlanner(captured, config, None), inputs, model)
         quantized = _Quantized(graph, GraphModule(captured.root, graph).forward, held)
         quantized.imitate(model, program, list(kwargs))
         program = torch.export.export(quantized, args, kwargs, dynamic_shapes=dynamic_shapes)
@@ -87,7 +87,7 @@ def _unexpanded(x: Tensor) -> Tensor:
 
 
 def _lower(
-    planner: Planner, state: Mapping[Node, Tensor], model: nn.Module
+    planner: GraphPlanner, state: Mapping[Node, Tensor], model: nn.Module
 ) -> tuple[Graph, dict[Node, Tensor]]:
     """The same programs as compiling makes, each as an operator call. Also gives what they read."""
     originals = planner.captured.graph.find_nodes(op="placeholder")
@@ -140,7 +140,7 @@ def _packing_route(place: Place, route: Route) -> Route:
 
 
 def _packed(
-    planner: Planner,
+    planner: GraphPlanner,
     kernels: Mapping[Node, BaseKernel],
     weights: Sequence[Tensor],
     model: nn.Module,

@@ -1,11 +1,11 @@
 """Facts, and whether they hold for a call."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 
-from .expressions import ROOTS, Expression, Function, Known, evaluate
+from .expressions import ROOTS, Expression, Function, Known, evaluate, reading
 
 CONSTANTS = (int, float, complex, str, bytes, range, slice, frozenset, torch.device, torch.Size)
 """Equal objects of these types can stand for each other."""
@@ -32,6 +32,12 @@ def is_answer(found: Any, answer: Any) -> bool:
 
 def known_from(function: Any, args: Any, kwargs: Any) -> Known:
     return dict(zip(ROOTS, (function, args, kwargs), strict=True))
+
+
+def without(roots: Iterable[Expression], facts: Sequence[Fact]) -> list[Fact]:
+    """The facts that depend on none of the roots."""
+    left_out = reading(roots, (question for question, _ in facts))
+    return [fact for fact in facts if fact.question not in left_out]
 
 
 def hold(facts: Sequence[Fact], known: Known) -> bool:

@@ -64,6 +64,15 @@ def in_order(items: Iterable[Any]) -> list[Expression]:
     return list(seen)
 
 
+def reading(roots: Iterable[Expression], items: Iterable[Any]) -> set[Expression]:
+    """The expressions among and within the items that depend on one of the roots."""
+    found = set(roots)
+    for item in in_order(items):
+        if any(type(x) is Expression and x in found for x in item.operands):
+            found.add(item)
+    return found
+
+
 _SYNTAX = {
     "item": "{}[{}]",
     "is": "{} is {}",
@@ -90,6 +99,7 @@ class Function:
         self._names = {root: f"root{index}" for index, root in enumerate(roots)}
         self._lines = [f"def run({', '.join(self._names.values())}):"]
         self._scope: dict[str, Any] = {}
+        self._last_reads: dict[str, int] = {}
 
     def name(self, item: Any) -> str:
         """Adds the lines that compute the item, unless earlier ones do."""
@@ -100,6 +110,8 @@ class Function:
             text = self._text(item.operation, item.operands)
             self._names[item] = f"v{len(self._names)}"
             self.add(f"{self._names[item]} = {text}")
+            read = (self._names[x] for x in item.operands if type(x) is Expression)
+            self._last_reads.update(dict.fromkeys(read, len(self._lines) - 1))
         return self._names[item]
 
     def _text(self, operation: str, operands: Sequence[Any]) -> str:
@@ -113,8 +125,11 @@ class Function:
     def add(self, line: str) -> None:
         self._lines.append(f" {line}")
 
-    def returning(self, item: Any) -> Callable[..., Any]:
-        self.add(f"return {self.name(item)}")
+    def returning(self, item: Any, frees: bool = False) -> Callable[..., Any]:
+        """With `frees`, each value is dropped once no other expression needs it."""
+        self.add(f"return {(result := self.name(item))}")
+        for name, line in self._last_reads.items() if frees else ():
+            self._lines[line] += f"; del {name}" * (name != result)
         exec(compile("\n".join(self._lines), "<qcompile>", "exec"), self._scope)
         function: Callable[..., Any] = self._scope.pop("run")
         return function

@@ -60,8 +60,25 @@ class EmbeddingForward(CompiledForward):
 
     def run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if _encoding.get() is self.module and len(args) == 1:
-            return super().run((dict(args[0]),), kwargs | {_POOLED_ONLY: True})
+            features, kwargs = self._less_what_is_unread(args[0], kwargs)
+            return super().run((features,), kwargs | {_POOLED_ONLY: True})
         return super().run(args, kwargs)
+
+    def _less_what_is_unread(
+        self, features: dict[str, Any], kwargs: dict[str, Any]
+    ) -> tuple[dict[str, Any], dict[str, Any]]:
+        """A task or a prompt would otherwise take a graph of its own."""
+        model: Any = self.module
+        parts = dict(model.named_children())
+        if any(type(part).__name__ == "Router" for part in parts.values()):
+            return dict(features), kwargs
+        taken = {key for part in parts.values() for key in getattr(part, "forward_kwargs", ())}
+        taken.update(*(getattr(model, "module_kwargs", None) or {}).values())
+        skips_prompt = any(not getattr(part, "include_prompt", True) for part in parts.values())
+        return (
+            {key: x for key, x in features.items() if skips_prompt or key != "prompt_length"},
+            {key: value for key, value in kwargs.items() if key in taken},
+        )
 
     def as_written(self, /, *args: Any, **kwargs: Any) -> Any:
         if not kwargs.pop(_POOLED_ONLY, False):

@@ -126,9 +126,7 @@ class CompiledForward(StandIn):
         elif torch.is_grad_enabled() and self._is_training():
             self.on_float_call("the model is training; see quantize_training")
         elif "_hf_hook" in vars(self.module) and self._is_offloaded():
-            self.on_float_call("accelerate offloads the weights")
-            with suspended():
-                return self.as_written(*args, **kwargs)
+            return self.in_float("accelerate offloads the weights", args, kwargs)
         else:
             return self.run(args, kwargs)
         return self.as_written(*args, **kwargs)
@@ -165,11 +163,14 @@ class CompiledForward(StandIn):
 
     def untraced(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if torch.is_grad_enabled():
-            self.on_float_call("it may need gradients; torch.no_grad() turns the speed on")
-        elif stance() == "force_eager":
-            self.on_float_call("torch's stance was force_eager")
-        else:
-            return self._as_python(args, kwargs)
+            reason = "it may need gradients; torch.no_grad() turns the speed on"
+            return self.in_float(reason, args, kwargs)
+        if stance() == "force_eager":
+            return self.in_float("torch's stance was force_eager", args, kwargs)
+        return self._as_python(args, kwargs)
+
+    def in_float(self, reason: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        self.on_float_call(reason)
         with suspended():
             return self.as_written(*args, **kwargs)
 

@@ -9,12 +9,12 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from ..facts.checking import Check, Fact, checker
-from ..facts.expressions import FUNCTION, Expression, in_order
+from ..facts.checking import Check, Fact, checker, without
+from ..facts.expressions import FUNCTION
 from ..facts.operations import READS
+from ..facts.scripts import Script
 from ..facts.snapshot import Snapshot
 from ..kernels.cpu import native
-from ..torch_internals.tracing.bytecode import Script
 from ..torch_internals.tracing.guards import modes, same_layouts
 
 _CALLS_PER_SNAPSHOT = 128
@@ -79,7 +79,8 @@ class Shortcut:
         self._quick: _QuickCheck | None = None
         self._credit = _SNAPSHOTS_IN_A_ROW * _CALLS_PER_SNAPSHOT
         """Calls earn it, and snapshots spend it."""
-        self._of_arguments = Check(_of_arguments(self.facts or []))
+        self._of_arguments = Check(without([FUNCTION], self.facts or []))
+        """These need no look at the model, and so turn most calls away soonest."""
 
     def fits_quickly(self, *call: Any) -> bool:
         """If true, then so is `fits`."""
@@ -111,15 +112,6 @@ class Shortcut:
     def drop_outdated_snapshot(self) -> None:
         if (quick := self._quick) is not None and quick.is_outdated():
             self._quick = None
-
-
-def _of_arguments(facts: list[Fact]) -> list[Fact]:
-    """Those that need no look at the model, and so turn most calls away soonest."""
-    of_model = {FUNCTION}
-    for item in in_order(question for question, _ in facts):
-        if any(type(x) is Expression and x in of_model for x in item.operands):
-            of_model.add(item)
-    return [fact for fact in facts if fact.question not in of_model]
 
 
 class Shortcuts:

@@ -12,6 +12,8 @@ from typing import Any, Protocol
 
 from torch import Tensor, nn
 
+from ..backend import ModelBackend
+from ..compiler.stored_plans import StalePlan
 from ..facts.checking import Check, Fact, hold, known_from
 from ..facts.expressions import Inexpressible
 from ..gil import letting_others_run
@@ -27,12 +29,15 @@ from ..torch_internals.dynamo import (
     may_call_directly,
     never_start_at,
     stance,
+    traced_code,
     traced_output,
     tracing_error,
 )
 from ..torch_internals.tracing.bytecode import read_script
 from ..torch_internals.tracing.guards import Questions, modes
+from ..weights.binding import Binder
 from .shortcuts import Shortcut, Shortcuts
+from .stored import StoredCalls
 
 _log = logging.getLogger("qcompile")
 
@@ -58,8 +63,8 @@ class Owner(Protocol):
     def untraced(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Runs the function as Python, but for its linear layers."""
 
-    def on_float_call(self, reason: str) -> None:
-        """The function is about to run as written."""
+    def in_float(self, reason: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Runs the function as written."""
 
     def on_graph_break(self) -> None:
         """Some of the function is about to run as Python, between graphs."""
@@ -86,7 +91,7 @@ def _entry(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str
 class Traced:
     """Calls a function through Dynamo. Only a call that compiles takes a lock."""
 
-    def __init__(self, owner: Owner, backend: Any, label: str, dynamic: bool) -> None:
+    def __init__(self, owner: Owner, backend: ModelBackend, label: str, dynamic: bool) -> None:
         self._owner = owner
         self._function = owner.as_written
         # All models share its code, and so would share its limit of graphs.
@@ -99,52 +104,89 @@ class Traced:
             "__builtins__": builtins,
             "Tensor": Tensor,
         }
-        self._thread = thread = threading.local()
-
-        # Dynamo keeps this for good, so it must not refer to the model.
-        def compile_graph(module: Any, inputs: Any) -> Any:
-            thread.output = traced_output() if is_whole(module) else None
-            return backend(module, inputs)
-
-        vars(compile_graph)["reset"] = backend.reset
-        entry = types.FunctionType(self._code, self._scope)
-        on_guards = functools.partial(_note_guards, thread)
-        self._compiled = compile_with_gate(
-            entry, compile_graph, self._gate, on_guards, GRAPH_LIMIT, dynamic
-        )
+        self._thread = threading.local()
+        self._backend, self._dynamic = backend, dynamic
+        folder = backend.config.for_device("cpu").cache_dir if can_trace_less() else None
+        self._stored = folder and StoredCalls(owner.module, backend, folder)
+        self._loading = threading.Lock()
         self._traces_less = dynamic and can_trace_less()
         self._shortcuts = Shortcuts()
         self._has_breaks = False
         self._lock = threading.Lock()
         self._compiling: int | None = None
         self._cold_calls = 0
+        self._save: Callable[[], None] | None = None
+        """Stores the graph that the call under way has traced, once that has run."""
         self._warming: Any = None
         """The guards of the first frame of a call whose later frames are still being compiled."""
+
+    @functools.cached_property
+    def _compiled(self) -> Callable[..., Any]:
+        """Made late, since a call that is stored needs none of the modules that this imports."""
+        thread, backend = self._thread, self._backend
+
+        # Dynamo keeps this for good, so it must not refer to the model.
+        def compile_graph(module: Any, inputs: Any) -> Any:
+            graph = backend(module, inputs)
+            if thread.is_entry:
+                thread.output = traced_output() if is_whole(module) else None
+                thread.graph, thread.code = graph, traced_code()
+            return graph
+
+        vars(compile_graph)["reset"] = backend.reset
+        entry = types.FunctionType(self._code, self._scope)
+        on_guards = functools.partial(_note_guards, thread)
+        return compile_with_gate(
+            entry, compile_graph, self._gate, on_guards, GRAPH_LIMIT, self._dynamic
+        )
 
     def find(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Shortcut | None:
         return self._shortcuts.find(self._function, args, kwargs) if may_call_directly() else None
 
     def __call__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if shortcut := self.find(args, kwargs):
-            return shortcut.run(self._function, args, kwargs)
-        if not self._owner.may_trace():
+        shortcut = self.find(args, kwargs)
+        if shortcut is None and not self._owner.may_trace():
             return self._owner.untraced(args, kwargs)
+        if (shortcut := shortcut or self._load(args, kwargs)) is None:
+            return self._through_dynamo(args, kwargs)
+        try:
+            return shortcut.run(self._function, args, kwargs)
+        except StalePlan:
+            pass
+        # It has dropped itself, before any work was done.
+        return self(args, kwargs)
+
+    def _load(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Shortcut | None:
+        if not self._stored or self._has_breaks or not may_call_directly():
+            return None
+        with self._loading, letting_others_run():
+            # Another thread may have loaded it meanwhile.
+            if (shortcut := self.find(args, kwargs)) is None:
+                shortcut = self._stored.load((self._function, args, kwargs))
+                if shortcut is not None:
+                    self._shortcuts.add(shortcut, self._function)
+        return shortcut
+
+    def _through_dynamo(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         # Without graph breaks, every graph has a shortcut.
         if stance() == "force_eager" or (stance() == "eager_on_recompile" and not self._has_breaks):
-            self._owner.on_float_call(f"torch's stance was {stance()}")
+            return self._owner.in_float(f"torch's stance was {stance()}", args, kwargs)
         while True:
             self._wait_for_like_call(args, kwargs)
             self._thread.cold_calls = self._cold_calls
             try:
-                return self._compiled(self._function, args, kwargs)
+                result = self._compiled(self._function, args, kwargs)
+                if self._compiling == threading.get_ident() and self._save is not None:
+                    self._save()
+                return result
             except _Retry:
-                if shortcut := self.find(args, kwargs):
-                    return shortcut.run(self._function, args, kwargs)
+                if self.find(args, kwargs):
+                    return self(args, kwargs)
             finally:
                 # Held to the end of the call, which covers the frames after a graph break.
                 if self._compiling == threading.get_ident():
                     self._cold_calls += 1
-                    self._compiling = self._warming = None
+                    self._compiling = self._warming = self._save = None
                     self._lock.release()
 
     def _wait_for_like_call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
@@ -159,7 +201,8 @@ class Traced:
             self._compile_frame(frame, compile_frame)
 
     def _compile_frame(self, frame: Any, compile_frame: CompileFrame) -> None:
-        if frame.f_code is self._code:
+        self._thread.is_entry = frame.f_code is self._code
+        if self._thread.is_entry:
             call = tuple(frame.f_locals[name] for name in _PARAMETERS)
             is_over_limit = self._compile_entry(call, compile_frame).is_over_limit
         elif not self._owner.may_trace_after_break():
@@ -182,12 +225,15 @@ class Traced:
         try:
             outcome = self._trace_less(call, compile_frame) or compile_frame()
             if outcome.code is not None and self._thread.output is not None:
-                self._shortcuts.add(self._shortcut(outcome, call), self._function)
+                self._shortcuts.add(shortcut := self._shortcut(outcome, call), self._function)
+                if self._stored and isinstance(graph := self._thread.graph, Binder):
+                    code = self._thread.code
+                    self._save = functools.partial(self._stored.save, shortcut, graph, code, call)
             elif not outcome.is_over_limit:
                 self._has_breaks, self._warming = True, outcome.guards
                 self._owner.on_graph_break()
         finally:
-            self._thread.output = self._thread.guards = None
+            self._thread.output = self._thread.guards = self._thread.graph = None
         return outcome
 
     def _trace_less(self, call: tuple[Any, ...], compile_frame: CompileFrame) -> Outcome | None:
@@ -229,7 +275,7 @@ class Traced:
 
 
 def _note_guards(thread: threading.local, guards: Any) -> None:
-    thread.guards = list(guards)
+    thread.guards = list(guards) if thread.is_entry else None
 
 
 def _passes(guards: Any, *call: Any) -> bool:

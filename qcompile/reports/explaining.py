@@ -78,8 +78,8 @@ def explain(model: Any) -> Report:
 
 def _traced_graphs(records: list[Record]) -> int:
     """Those of single layers took no trace, and count as one only if there is no other."""
-    roots = {record.planner.captured.root for record in records}
-    return sum("is_untraced" not in root.meta for root in roots) or len(records[:1])
+    planners = {record.planner for record in records}
+    return sum(not planner.is_untraced for planner in planners) or len(records[:1])
 
 
 def _outlines(records: list[Record]) -> list[Graph]:

@@ -268,6 +268,11 @@ def traced_output() -> Any:
     return torch._dynamo.symbolic_convert.InstructionTranslator.current_tx().output
 
 
+def traced_code() -> list[CodeType]:
+    """Within a backend: that of each function that the trace went through."""
+    return list(torch._guards.TracingContext.get().traced_code)
+
+
 def is_whole(graph: GraphModule) -> bool:
     """Whether tracing reached the end of the frame, with no graph break."""
     return not getattr(getattr(graph, "compile_subgraph_reason", None), "graph_break", True)
@@ -281,6 +286,11 @@ def is_dropped(guards: Any) -> bool:
 def forget_graphs(code: CodeType) -> None:
     """They and the code refer to each other, in a way that the garbage collector cannot see."""
     _frames.reset_code(code)
+
+
+def is_assumed_constant(function: object) -> bool:
+    """Whether a trace took its result as given, as `assume_constant_result` allows."""
+    return type(function) is FunctionType and "_dynamo_marked_constant" in vars(function)
 
 
 def may_call_directly() -> bool:

@@ -11,9 +11,7 @@ from torch import Tensor, UntypedStorage, nn
 
 from ..compiler.planning import Plan, Planner, Roles
 from ..kernels.interface import Kernel
-from ..passes.graph.values import example
 from ..torch_internals.tensors import (
-    forget_real_tensors,
     has_forward_gradients,
     local_shard,
     will_be_recomputed,
@@ -130,15 +128,15 @@ class Binder:
         self._plan = plan
         self._plans = functools.cache(plan)
         self._as_trained = as_trained
-        self._sharded = planner.captured.sharded
-        self._planner = planner
+        self._sharded = planner.sharded
+        self.planner = planner
         self._as_written = as_written
         self._model = model
-        self._attributes = planner.captured.attributes
+        self._attributes = planner.attributes
         self._pick_weights = picker(planner.weights)
         self._bindings: dict[_Key, _Binding] = {}
         self._has_bound = False
-        forget_real_tensors(map(example, planner.captured.graph.find_nodes(op="placeholder")))
+        self.latest_plan: Plan | None = None
 
     def __call__(self, *args: Any) -> Any:
         if has_forward_gradients():
@@ -178,8 +176,9 @@ class Binder:
             (storages, key), model = _locate(aliases), self._model()
             if (binding := self._bindings.get(key)) is not None:
                 return binding, binding.update(weights, aliases, model)
-            roles = roles_of(self._planner, weights, model)
-            record = Record(self._planner, self._plans(roles), weights, model)
+            roles = roles_of(self.planner, weights, model)
+            self.latest_plan = self._plans(roles)
+            record = Record(self.planner, self.latest_plan, weights, model)
             binding = _Binding(record, roles, calibrations(weights, model))
             arguments = binding.update(weights, aliases, model, is_first=not self._has_bound)
             self._has_bound = True

@@ -10,18 +10,13 @@ import re
 from collections import OrderedDict
 from collections.abc import Mapping
 from types import CodeType, FunctionType, ModuleType
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NoReturn
 
 from ...facts.expressions import ROOTS, Expression, Inexpressible
+from ...facts.scripts import Script
 
 _UNSEEN = re.compile("IS_OP|JUMP.*IF|STORE_GLOBAL|DELETE_GLOBAL|DEREF|IMPORT|MAKE_FUNCTION")
 """Instructions that a stand-in would not notice."""
-
-
-class Script(NamedTuple):
-    steps: list[Expression]
-    """The graph's call, as the operation `graph`, and each write. A write reads what was before."""
-    result: Any
 
 
 def read_script(code: CodeType, scope: Mapping[str, Any]) -> Script:
@@ -43,6 +38,7 @@ def read_script(code: CodeType, scope: Mapping[str, Any]) -> Script:
 
 
 _GRAPH = object()
+_NEW = OrderedDict.__new__, dict.__new__, object.__new__
 
 
 def _is_fixed(value: Any) -> bool:
@@ -123,7 +119,8 @@ class _Recorder:
             return None
         if function is type and is_new:
             return _StandIn(self, first.operands[0])  # type: ignore[union-attr]
-        if function in (OrderedDict.__new__, dict.__new__, object.__new__) and len(args) == 1:
+        is_own_new = type(function) is Expression and function.operands == (first, "__new__")
+        if len(args) == 1 and (is_own_new or function in _NEW):
             return _StandIn(self, Expression("new", first))
         if function is utils.call_size:
             return _StandIn(self, Expression("size", *operands))

@@ -86,7 +86,7 @@ class OpenOnes(ShapeEnv):
 def _is_batch_or_length(source: Any, context: Any) -> bool:
     """Further in, or in a tensor of the model's own, a size of 1 is there to broadcast."""
     is_leading = source.idx == 0 or (source.idx == 1 and len(context.dynamic_sizes) < 4)
-    return bool(is_leading) and name_of(source).startswith(("L['args']", "L['kwargs']"))
+    return bool(is_leading) and any(x in name_of(source) for x in ("L['args']", "L['kwargs']"))
 
 
 def run_operator(
