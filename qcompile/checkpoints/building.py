@@ -195,8 +195,7 @@ class Builder:
         slots = {n: self.slots[n] for n in names if n in self.slots}
         source = slots.get(name)
         if bits is None:
-            rounded = (n for n, slot in slots.items() if n in self.layouts and slot.is_replaceable)
-            if (chosen := next(rounded, None)) is None:
+            if (chosen := next((n for n in slots if n in self.layouts), None)) is None:
                 self._floats[name] = values  # type: ignore[assignment]
                 return
             source = slots[chosen]
@@ -205,11 +204,13 @@ class Builder:
         for other in names:
             slot = slots.get(other)
             if slot is not None and slot.is_transposed == source.is_transposed:
-                if slot.is_replaceable or values is None:
+                if slot.is_replaceable or values is None or other in self.layouts:
                     self.bits[other] = bits
                 if slot.is_replaceable:
                     continue
-            self._floats[other] = _values(bits, source, self.dtype) if values is None else values
+            # A weight that stays in float has the rounded values too, as it will after a save.
+            is_rounded = values is None or other in self.bits
+            self._floats[other] = _values(bits, source, self.dtype) if is_rounded else values
 
 
 def _round(weight: Tensor, layout: Any) -> Bits:
