@@ -1,5 +1,6 @@
 """An MoE's experts stay packed when they are loaded, saved and exported."""
 
+import peft
 import pytest
 import safetensors.torch
 import torch
@@ -74,6 +75,28 @@ def test_skipped_experts_stay_in_float_beside_packed_ones(tmp_path):
     loaded = qcompile.load(tmp_path, skip="*.experts.down_proj")
     assert len(stacks(loaded)) == 1
     assert error(logits(loaded), logits(model)) < 0.04
+
+
+@pytest.mark.parametrize(
+    ("targets", "packed"),
+    [
+        ({"target_modules": "all-linear"}, 0),
+        ({"target_modules": ["q_proj", "down_proj"]}, 2),
+        ({"target_modules": [], "target_parameters": ["experts.down_proj"]}, 1),
+    ],
+)
+def test_peft_adapts_what_it_would_in_the_float_model(tmp_path, targets, packed):
+    def adapted(model):
+        torch.manual_seed(1)
+        return peft.get_peft_model(model, peft.LoraConfig(init_lora_weights=False, **targets))
+
+    (model := moe()).save_pretrained(tmp_path)
+    ours, theirs = adapted(qcompile.load(tmp_path)), adapted(model)
+    assert ours.get_nb_trainable_parameters()[0] == theirs.get_nb_trainable_parameters()[0]
+    assert len(stacks(ours)) == packed
+    assert error(logits(ours), logits(theirs)) < 0.04
+    (merged := ours.merge_and_unload()).save_pretrained(tmp_path / "merged")
+    assert torch.equal(logits(qcompile.load(tmp_path / "merged")), logits(merged))
 
 
 def to_fp8(folder, scale_name, scale_dtype):
