@@ -210,6 +210,31 @@ def test_a_save_keeps_the_tokenizer_and_the_pooling(encoder, tmp_path):
     assert 0 < error(*(model.encode(["a b c"], convert_to_tensor=True) for model in models)) < 0.02
 
 
+def test_a_checkpoints_own_code_runs_only_under_from_pretrained_and_is_saved(
+    folder, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(
+        "transformers.dynamic_module_utils.HF_MODULES_CACHE", str(tmp_path / "code")
+    )
+    (folder / "mine.py").write_text(
+        "from transformers import LlamaConfig, LlamaModel\n"
+        "class Settings(LlamaConfig): model_type = 'homemade'\n"
+        "class Model(LlamaModel): config_class = Settings\n"
+    )
+    classes = {"AutoConfig": "mine.Settings", "AutoModel": "mine.Model"}
+    entries = json.loads((folder / "config.json").read_text())
+    (folder / "config.json").write_text(
+        json.dumps(entries | {"model_type": "homemade", "auto_map": classes})
+    )
+    with pytest.raises(ValueError, match="own code is run"):
+        qcompile.load(folder, trust_remote_code=True)
+    model = AutoModel.from_pretrained(folder, trust_remote_code=True, **quantized())
+    model.save_pretrained(tmp_path / "saved")
+    again = AutoModel.from_pretrained(tmp_path / "saved", trust_remote_code=True)
+    assert isinstance(again.layers[0].mlp.up_proj, QuantizedLinear)
+    assert torch.equal(result(again), result(model))
+
+
 def test_a_misspelled_option_is_named(folder):
     for make in (qcompile.QuantizationConfig, lambda **options: qcompile.load(folder, **options)):
         with pytest.raises(TypeError, match="did you mean weight_dtype"):

@@ -15,6 +15,7 @@ from ..weights.linear_layers import LinearLayer, linear_layers
 from ..weights.module_formats import chosen_layouts
 from ..weights.tables import as_table
 from .settings import take_settings
+from .transformers_internals import has_own_code
 from .unpacking import float_values
 
 
@@ -67,7 +68,8 @@ def float_state(model: nn.Module, quantized: Collection[str]) -> dict[str, Tenso
 
 def config_entries(model: Any) -> dict[str, Any]:
     dtype = str(model.dtype).removeprefix("torch.")
-    known = next(c for c in type(model).__mro__ if c.__module__.startswith("transformers."))
+    classes = (c for c in type(model).__mro__ if c.__module__.startswith("transformers."))
+    known = type(model) if has_own_code(model) else next(classes)
     entries: dict[str, Any] = json.loads(model.config.to_json_string())
     take_settings(entries)
     return entries | {"architectures": [known.__name__], "dtype": dtype}

@@ -22,7 +22,7 @@ from .folder import replacing_files
 from .for_other_engines import compressed_checkpoint
 from .settings import METHOD, WEIGHTS_KEY
 from .ties import tie_groups
-from .transformers_internals import file_size
+from .transformers_internals import file_size, has_own_code, save_own_code
 from .writing import write_weights
 
 _FORMAT = one_of("qcompile", "compressed_tensors")
@@ -87,6 +87,7 @@ def _save(model: Any, folder: Path, config: Config, max_shard_size: int | str | 
     with replacing_files(folder, outdated=OWN_FILES) as scratch:
         _check_folder(folder, OWN_FILES)
         weights = write_weights(model, config, ties, metadata, scratch, size)
+        save_own_code(model, scratch, entries)
         settings = {"quant_method": METHOD, WEIGHTS_KEY: weights, **options}
         _write_configs(scratch, entries | {"quantization_config": settings}, generation)
 
@@ -119,12 +120,16 @@ def _check_folder(folder: Path, ours: str) -> None:
         )
 
 
-def _rebuilt(model: nn.Module, entries: dict[str, Any], folder: Path) -> nn.Module:
+def _rebuilt(model: Any, entries: dict[str, Any], folder: Path) -> nn.Module:
     """Loading builds the model from its config alone, so no other change to it would last."""
     try:
         entries = parse_json(json.dumps(entries), folder)
-        config = config_class_for(entries, folder).from_dict(entries)
-        skeleton: nn.Module = skeleton_of(model_class_for(config, folder), config)
+        if has_own_code(model):
+            config, model_class = type(model.config).from_dict(entries), type(model)
+        else:
+            config = config_class_for(entries, folder).from_dict(entries)
+            model_class = model_class_for(config, folder)
+        skeleton: nn.Module = skeleton_of(model_class, config)
     except (ValueError, TypeError) as error:
         difference: str | None = str(error)
     else:

@@ -4,6 +4,7 @@ import copy
 import functools
 import importlib
 from collections.abc import Callable, Collection, Iterable, Mapping
+from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
@@ -25,6 +26,7 @@ _CONVERTER = Name("core_model_loading", "WeightConverter")
 _RENAME = Name("core_model_loading", "rename_source_key", ("weight_renamings", "weight_converters"))
 _NATURAL_ORDER = Name("core_model_loading", "dot_natural_key")
 _REVERT = Name("core_model_loading", "revert_weight_conversion", ("model", "state_dict"))
+_SAVE_CODE = Name("dynamic_module_utils", "custom_object_save", ("config",))
 _FILE_SIZE = Name("utils.hub", "convert_file_size_to_int")
 _EXPERTS = Name("integrations.moe", "ALL_EXPERTS_FUNCTIONS")
 _ADD_SETTINGS = Name("quantizers", "register_quantization_config")
@@ -164,6 +166,18 @@ def file_size(size: int | str) -> int:
     """The bytes of a size such as "5GB"."""
     insist_on(FOR_SHARDING, "max_shard_size")
     return int(_FILE_SIZE.find()(size))
+
+
+def has_own_code(part: Any) -> bool:
+    """Whether a model's or a config's class came with its checkpoint."""
+    return getattr(part, "_auto_class", None) is not None
+
+
+def save_own_code(model: Any, folder: Path, entries: dict[str, Any]) -> None:
+    """Copies its files, and names its classes in the config's entries."""
+    for part in filter(has_own_code, (model.config, model)):
+        insist_on([_SAVE_CODE], "saving a model with its own code")
+        _SAVE_CODE.find()(part, folder, config=entries)
 
 
 def use_own_experts(experts: Any, implementation: str) -> None:

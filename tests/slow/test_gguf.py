@@ -3,11 +3,12 @@
 import struct
 
 import gguf
+import huggingface_hub
 import numpy as np
 import pytest
 import torch
 import transformers
-from support import as_written, error, tiny
+from support import as_written, error, run_python, tiny
 
 import qcompile
 from qcompile.checkpoints.gguf.types import QUANTIZED
@@ -187,3 +188,37 @@ def test_a_damaged_file_is_refused(tmp_path):
         path.write_bytes(data)
         with pytest.raises(ValueError, match=message):
             qcompile.load(path)
+
+
+def test_a_loaded_model_takes_little_more_memory_than_its_file(tmp_path):
+    sizes = {"hidden_size": 1024, "intermediate_size": 2048, "num_attention_heads": 16}
+    model = small(**sizes, num_hidden_layers=12, vocab_size=16384, tie_word_embeddings=True)
+    path = write(tmp_path / "large.gguf", model, "llama", lambda _: "Q4_K")
+    qcompile.load(path).save_pretrained(tmp_path / "own")
+    code = """
+        import pathlib, re, sys, qcompile
+        def memory(name):
+            status = pathlib.Path("/proc/self/status").read_text()
+            return 1024 * int(re.search(name + r":\\s*(\\d+)", status)[1])
+        models = [qcompile.load(sys.argv[1])]
+        for source in sys.argv[2:]:
+            pathlib.Path("/proc/self/clear_refs").write_text("5")
+            before = memory("VmRSS")
+            models.append(qcompile.load(source))
+            print(memory("VmRSS") - before, memory("VmHWM") - before)
+    """
+    first = write(tmp_path / "small.gguf", small(), "llama", lambda _: "Q4_K")
+    lines = run_python(code, first, path, tmp_path / "own").splitlines()
+    for line, file in zip(lines, (path, tmp_path / "own/qcompile.safetensors"), strict=True):
+        held, peak = (int(size) / file.stat().st_size for size in line.split())
+        assert held < 1.3
+        assert peak < 1.5
+
+
+def test_a_file_on_the_hub_is_refused_from_its_header(tmp_path, monkeypatch):
+    path = write(tmp_path / "m.gguf", small(), "llama", lambda _: "TQ2_0")
+    monkeypatch.setattr(huggingface_hub, "is_offline_mode", lambda: False)
+    monkeypatch.setattr(huggingface_hub.HfFileSystem, "open", lambda *_, **__: path.open("rb"))
+    monkeypatch.setattr(huggingface_hub, "snapshot_download", None)
+    with pytest.raises(ValueError, match="is TQ2_0"):
+        qcompile.load("someone/model", gguf_file="m.gguf")
