@@ -91,7 +91,6 @@ void stream_panels(Panels panels, Index count, Panels ahead, const QuantizedToke
     const StreamedRows rows{codes + group.first_row * input.stride, input.stride,
                             sums[0] + group.first_row};
     with_rows(group.rows, [&](auto size) {
-      for (Index k = 0; k < kStreams; ++k) clear(rows.sums_of(k), size);
       Block::template stream<size>({panels, count, codes_size, input.panel_size, ahead}, rows,
                                    input);
     });

@@ -79,6 +79,7 @@ struct GroupedLayout {
         depth(depth),
         bits(bits_of(format.codes)),
         groups(ceil_div(depth, format.group)),
+        spans(ceil_div(depth, format.span)),
         codes_size(kPanelWidth * depth * bits / 8),
         scales_size(kPanelWidth * groups * size_of(format.scale_type)),
         panel_size(round_up(codes_size + scales_size + trailer_size(), kLine)),
@@ -96,12 +97,13 @@ struct GroupedLayout {
     const bool has_minimums = format.codes == Codes::uint4_min || format.codes == Codes::uint5_min;
     return has_minimums ? scales_size + 2 * factors : factors;
   }
-  Index row_size() const { return left_size + ceil_div(depth, format.span) * sizeof(Span); }
+  Index row_size() const { return left_size + spans * sizeof(Span); }
 
   const Format format;
   const Index depth;
   const Index bits;
   const Index groups;
+  const Index spans;
   const Index codes_size;
   const Index scales_size;
   const Index panel_size;

@@ -115,31 +115,13 @@ QCOMPILE_INLINE void sum_span(Sums (&sums)[kRows][kVectors], const char* left, I
   } while (left != end);
 }
 
-// Some rows of the input, at the start of one of their spans.
-struct SpanRows {
-  const char* codes;
-  const char* span;
-  Index stride;
-
-  SpanRows after(Index bytes) const { return {codes + bytes, span + sizeof(Span), stride}; }
-};
-
-// Adds one span's products to `totals`, which are floats.
-template <class Code, int kRows, int kVectors, class Lines, class Fetch>
-QCOMPILE_INLINE void add_span(SpanRows left, Index channels, Lines& lines, const GroupScale* scales,
-                              TileSums* totals, Fetch fetch) {
-  typename Code::Sums sums[kRows][kVectors] = {};
-  sum_span<Code>(sums, left.codes, left.stride, channels, lines, fetch);
-#pragma GCC unroll 8
-  for (int r = 0; r < kRows; ++r) {
-    const Span input = read<Span>(left.span + r * left.stride);
-#pragma GCC unroll 8
-    for (int v = 0; v < kVectors; ++v) {
-      Floats exact = __builtin_convertvector(sums[r][v], Floats) * input.step;
-      if (Code::kHasZeros) exact = fma(-scales[v].zero, splat(input.sum), exact);
-      totals[r][v] = Ints(fma(exact, scales[v].scale, Floats(totals[r][v])));
-    }
-  }
+// Adds one span's sum to a total.
+template <class Code>
+QCOMPILE_INLINE Floats add_scaled(Floats total, typename Code::Sums sum, Span input,
+                                  const GroupScale& weight) {
+  Floats exact = __builtin_convertvector(sum, Floats) * input.step;
+  if (Code::kHasZeros) exact = fma(-weight.zero, splat(input.sum), exact);
+  return fma(exact, weight.scale, total);
 }
 
 struct GroupedTile {
@@ -164,7 +146,7 @@ void multiply_grouped_tile(const GroupedTile& given) {
   const Index depth = layout.depth, span = layout.format.span, panel_stride = layout.panel_size;
   clear(tile.totals, kRows);
   Lines lines{tile.decoded ? tile.decoded : tile.panels, panel_stride};
-  SpanRows left{tile.left, tile.left + layout.left_size, tile.left_stride};
+  const char* spans = tile.left + layout.left_size;
   const char* ahead = tile.ahead;
   const auto fetch = [&](int count) {
     for (Index at = 0; at == 0 || (count > 1 && at < count * tile.ahead_step); at += kLine) {
@@ -181,10 +163,19 @@ void multiply_grouped_tile(const GroupedTile& given) {
               .at(tile.panels + v / kPanelVectors * panel_stride, v % kPanelVectors * kLanes);
     }
     for (const Index end = std::min(channel + layout.format.group, depth); channel < end;
-         channel += span) {
-      add_span<Code, kRows, kVectors>(left, std::min(span, end - channel), lines, scales,
-                                      tile.totals, fetch);
-      left = left.after(span * Code::Left::kSize);
+         channel += span, spans += sizeof(Span)) {
+      typename Code::Sums sums[kRows][kVectors] = {};
+      sum_span<Code>(sums, tile.left + channel * Code::Left::kSize, tile.left_stride,
+                     std::min(span, end - channel), lines, fetch);
+#pragma GCC unroll 8
+      for (int r = 0; r < kRows; ++r) {
+        const Span input = read<Span>(spans + r * tile.left_stride);
+#pragma GCC unroll 8
+        for (int v = 0; v < kVectors; ++v) {
+          Ints& total = tile.totals[r][v];
+          total = Ints(add_scaled<Code>(Floats(total), sums[r][v], input, scales[v]));
+        }
+      }
     }
   }
 }
@@ -208,27 +199,58 @@ void multiply_grouped(Index rows, Index panels, const GroupedTile& tile,
   });
 }
 
+// Reads each panel from start to end, so its spans' sums wait for the scales after its codes.
 template <class Code, int kRows>
 __attribute__((flatten, noinline)) void stream_grouped(const Streams& streams, StreamedRows rows,
                                                        const GroupedLayout& given) {
+  using SpanSums = typename Code::Sums[kRows][kPanelVectors];
   const GroupedLayout layout = given;
-  const Index group_size = layout.codes_size_of(layout.format.group);
-  SpanRows next{rows.codes, rows.codes + layout.left_size, rows.stride};
-  Index group = 0;
-  streams.for_each_slice<true>(layout.codes_size_of(layout.format.span), [&](Index at, Index size) {
-    const Index channels = std::size_t(size) / kPanelWidth << Code::kIsNibble;
-    const GroupPlace<Code> place(layout, group);
-    const SpanRows left = std::exchange(next, next.after(channels * Code::Left::kSize));
-    group += at + size == (group + 1) * group_size;
-    return [=](const char* panel, Index stream) {
+  const Index depth = layout.depth, span = layout.format.span, count = streams.count;
+  Workspace workspace;
+  SpanSums* const waiting = workspace.take<SpanSums>(layout.spans * count);
+  SpanSums* next = waiting;
+  streams.for_each_slice(layout.codes_size_of(span), [&](const char* panel, Index, Index at) {
+    const Index channel = std::size_t(at) / kPanelWidth << Code::kIsNibble;
+    PackedLines<Code> lines{panel + at, 0};
+    SpanSums sums = {};
+    sum_span<Code>(sums, rows.codes + channel * Code::Left::kSize, rows.stride,
+                   std::min(span, depth - channel), lines, [](int) {});
+#pragma GCC unroll 32
+    for (int i = 0; i < kRows * kPanelVectors; ++i)
+      (*next)[i / kPanelVectors][i % kPanelVectors] = sums[i / kPanelVectors][i % kPanelVectors];
+    ++next;
+  });
+
+  for (Index k = 0; k < count; ++k) {
+    const char* const panel = streams.panels.first + k * streams.panels.stride;
+    const char* spans = rows.codes + layout.left_size;
+    const SpanSums* sums = waiting + k;
+    Floats totals[kRows][kPanelVectors] = {};
+    const char* const ahead = streams.ahead.first + k * streams.ahead.stride;
+    for (Index group = 0, channel = 0; channel < depth; ++group) {
+      // Memory would be idle meanwhile.
+      __builtin_prefetch(ahead + 2 * group * kLine, 0, 2);
+      __builtin_prefetch(ahead + (2 * group + 1) * kLine, 0, 2);
       GroupScale scales[kPanelVectors];
 #pragma GCC unroll 8
-      for (int v = 0; v < kPanelVectors; ++v) scales[v] = place.at(panel, v * kLanes);
-      PackedLines<Code> lines{panel + at, 0};
-      add_span<Code, kRows, kPanelVectors>(left, channels, lines, scales, rows.sums_of(stream),
-                                           [](int) {});
-    };
-  });
+      for (int v = 0; v < kPanelVectors; ++v)
+        scales[v] = GroupPlace<Code>(layout, group).at(panel, v * kLanes);
+      for (const Index end = std::min(channel + layout.format.group, depth); channel < end;
+           channel += span, spans += sizeof(Span), sums += count) {
+#pragma GCC unroll 32
+        for (int i = 0; i < kRows * kPanelVectors; ++i) {
+          const int r = i / kPanelVectors, v = i % kPanelVectors;
+          totals[r][v] = add_scaled<Code>(totals[r][v], (*sums)[r][v],
+                                          read<Span>(spans + r * rows.stride), scales[v]);
+        }
+      }
+    }
+#pragma GCC unroll 32
+    for (int i = 0; i < kRows * kPanelVectors; ++i) {
+      const int r = i / kPanelVectors, v = i % kPanelVectors;
+      rows.sums_of(k)[r][v] = Ints(totals[r][v]);
+    }
+  }
 }
 
 }  // namespace

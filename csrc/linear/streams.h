@@ -31,34 +31,24 @@ struct Streams {
   Index panel_size;
   Panels ahead;  // Those that follow, one in each stream.
 
-  // Slices of the codes are a multiple of four lines. `prepare(at, size)` gives the function that
-  // multiplies one, which takes a panel and the number of its stream. If `kScalesFirst`, what lies
-  // after a panel's codes is fetched a whole panel early.
-  template <bool kScalesFirst, class Prepare>
-  QCOMPILE_INLINE void for_each_slice(Index slice, Prepare prepare) const {
+  // Calls `body(panel, stream, at)` for each slice of the codes. The CPU's own prefetcher follows a
+  // stream better than it can be told to, so only the start of a new one is fetched here.
+  template <class Body>
+  QCOMPILE_INLINE void for_each_slice(Index slice, Body body) const {
     const Streams self = *this;
-    const Index end = kScalesFirst ? self.codes_size : self.panel_size;
-    for (Index at = 0, tail = end; at < self.codes_size; at += slice, tail += kLine) {
-      const Index size = std::min(slice, self.codes_size - at), wanted = at + kDistance;
-      const Panels fetched = wanted < end ? self.panels : self.ahead;
-      const char *next = fetched.first + (wanted < end ? wanted : wanted - end),
-                 *panel = self.panels.first;
-      for (Index k = 0; kScalesFirst && tail < self.panel_size && k < self.count; ++k)
-        __builtin_prefetch(self.ahead.first + k * self.ahead.stride + tail);
-      const auto multiply = prepare(at, size);
-      for (Index k = 0; k < self.count; ++k, next += fetched.stride, panel += self.panels.stride) {
-        Index i = 0;
-        do {
-#pragma GCC unroll 4
-          for (int line = 0; line < 4; ++line) __builtin_prefetch(next + i + line * kLine);
-        } while ((i += 4 * kLine) < slice);
-        multiply(panel, k);
+    const bool jumps = self.ahead.first != self.panels.first + self.panel_size;
+    const Index approach = jumps ? self.codes_size - kDistance : self.codes_size;
+    for (Index at = 0; at < self.codes_size; at += slice) {
+      const char* panel = self.panels.first;
+      for (Index k = 0; k < self.count; ++k, panel += self.panels.stride) {
+        for (Index i = 0; at >= approach && i < slice; i += kLine)
+          __builtin_prefetch(self.ahead.first + k * self.ahead.stride + at - approach + i);
+        body(panel, k, at);
       }
     }
   }
 
-  // Fetching further ahead than this disturbs the CPU's own prefetcher.
-  static constexpr Index kDistance = 512;
+  static constexpr Index kDistance = 1024;
 };
 
 // One tile of rows, and where its sums with the first stream go.
@@ -83,12 +73,11 @@ template <int kRows>
 __attribute__((flatten, noinline)) void stream_int8(const Streams& streams, StreamedRows rows) {
   // A weight's depth is a multiple of 32.
   constexpr Index kWords = 8;
-  streams.for_each_slice<false>(kWords * kLine, [&](Index at, Index) {
-    return [rows, at](const char* panel, Index stream) {
-      multiply_tile<Int8Dot, Mode::accumulate, kRows, 1>({rows.codes + at / kPanelWidth,
-                                                          rows.stride, panel + at, 0, kWords,
-                                                          rows.sums_of(stream), sizeof(TileSums)});
-    };
+  for (Index k = 0; k < kStreams; ++k) clear(rows.sums_of(k), kRows);
+  streams.for_each_slice(kWords * kLine, [rows](const char* panel, Index stream, Index at) {
+    multiply_tile<Int8Dot, Mode::accumulate, kRows, 1>({rows.codes + at / kPanelWidth, rows.stride,
+                                                        panel + at, 0, kWords, rows.sums_of(stream),
+                                                        sizeof(TileSums)});
   });
 }
 
