@@ -161,3 +161,24 @@ def test_large_products_under_a_soft_cap_cost_no_accuracy():
     q[..., 0], q[..., 1], k[..., 0], k[..., 1] = 100, 0, 0, 100
     model, inputs = module_of(SPELLINGS["soft cap"]), (q, k, v, keep, bias)
     assert error(compiled(model)(*inputs), model(*inputs)) < TOLERANCE["int8"]
+
+
+KEYS = torch.arange(600)
+GAPS = {
+    "right padding": KEYS < 200,
+    "a gap": (KEYS < 20) | (KEYS > 550),
+    "the first keys and a window": (KEYS < 4) | ((KEYS - KEYS[450:, None]).abs() < 60),
+}
+
+
+@pytest.mark.parametrize("isa", ISAS)
+@pytest.mark.parametrize("gap", GAPS)
+def test_whole_panels_of_hidden_keys_are_never_read(isa, gap):
+    q, k, v, _, _ = operands(queries=150, keys=600)
+    keep = GAPS[gap].expand(150, 600)
+    model = module_of(sdpa)
+    expected = model(q, k, v, keep)
+    unseen = ~F.pad(keep.any(0), (0, 8)).view(-1, 16).any(1).repeat_interleave(16)[:600]
+    k[:, :, unseen], v[:, :, unseen] = torch.nan, torch.nan
+    run = compiled(model, kernels=f"cpu_attention_int8_{isa}")
+    assert error(run(q, k, v, GAPS[gap].view(-1, 600)), expected) < TOLERANCE["int8"]

@@ -16,8 +16,8 @@ void attend(const Attention& step, const Source& source, const Frame& frame) {
   source.check(step.masking.causal == Causal::from_end ? job.queries.tokens : 0);
   Workspace workspace;
   if (job.queries.tokens <= kLongestChain) return DecodeAttention<Source>(job, workspace).run();
-  if (step.quantized) return PrefillAttention<HalfDot, Source>(job, workspace).run();
-  PrefillAttention<Float32Dot, Source>(job, workspace).run();
+  if (step.quantized) return PrefillAttention<false, Source>(job, workspace).run();
+  PrefillAttention<true, Source>(job, workspace).run();
 }
 
 void run_step(const Attention& step, const Frame& frame) {

@@ -55,14 +55,21 @@ struct MaskRow {
     return !(apply(Floats{}, key) <= floor);
   }
 
+  // Whether whole vectors of keys have no weight beside a key that is not hidden.
+  QCOMPILE_INLINE bool hides(Range keys) const {
+    Ints seen = {};
+    for (Index key = keys.begin; key < keys.end; key += kLanes) seen |= above(kNegligible, key);
+    return !any(seen);
+  }
+
   // From the first key that can have weight to the last.
   QCOMPILE_INLINE Range span() const {
     const Range all{0, end}, allowed = fill <= kNegligible ? window : all;
     if (!bias.data && !keep && window.size() > 0) return allowed;
     Range span = allowed.aligned(kLanes);
     while (span.size() > 0 && !any(above(kNegligible, span.end - kLanes))) span.end -= kLanes;
-    // With every key lowered, softmax weighs them against each other.
-    if (span.size() == 0) return all;
+    // With every key lowered, but not infinitely, softmax weighs them against each other.
+    if (span.size() == 0) return !bias.data && fill == -kInfinity ? Range{0, 0} : all;
     while (!any(above(kNegligible, span.begin))) span.begin += kLanes;
     return {
         span.begin + kLanes - max_lanes(above(kNegligible, span.begin) & (kLanes - lane_numbers())),
@@ -105,16 +112,22 @@ class Mask {
 
   bool same_for_all_heads() const { return bias_.head_stride == 0 && keep_.head_stride == 0; }
 
+  bool same_for_all_queries() const {
+    return masking_.causal == Causal::no && !masking_.window && bias_.token_stride == 0 &&
+           keep_.token_stride == 0;
+  }
+
+  // Only a tensor can hide keys between those that a query sees.
+  bool can_have_gaps() const { return masking_.bias || masking_.keep; }
+
   // Sets `shared` to -1 for each key that no query of these heads masks, and returns their count.
   // Gives up, returning 0, once the count is down to 1.
   Index find_shared_keys(Index sequence, Range heads, std::int32_t* shared) const {
-    const bool same_for_all_queries = masking_.causal == Causal::no && !masking_.window &&
-                                      bias_.token_stride == 0 && keep_.token_stride == 0;
     if (same_for_all_heads()) heads.end = heads.begin + 1;
     std::fill_n(shared, round_up(key_length_, kLanes), -1);
     Index count = 0;
     for (Index head = heads.begin; head < heads.end; ++head) {
-      for (Index token = 0; token < (same_for_all_queries ? 1 : queries_); ++token) {
+      for (Index token = 0; token < (same_for_all_queries() ? 1 : queries_); ++token) {
         const MaskRow mask = row(sequence, head, token);
         Ints counts = {};
         for (Index key = 0; key < key_length_; key += kLanes) {

@@ -2,24 +2,23 @@
 // them.
 #pragma once
 
-#include "attention/job.h"
-#include "attention/scores.h"
+#include "attention/packed_head.h"
 
 namespace qcompile {
 namespace {
 
-template <class ValueDot, class Source>
+template <bool kPrecise, class Source>
 class PrefillAttention {
  public:
   using Job = AttentionJob<Source>;
+  using ValueDot = std::conditional_t<kPrecise, Float32Dot, HalfDot>;
 
   PrefillAttention(const Job& job, Workspace& workspace)
       : job_(job),
         padded_keys_(round_up(job.key_length, kPanelWidth)),
-        keys_(job.step, padded_keys_, job.depth, workspace),
-        values_(job.key_length, job.width, workspace),
-        shared_(workspace.take<std::int32_t>(padded_keys_)),
-        staged_(workspace.take<float>(kBlock * std::max(job.depth, job.width))),
+        head_(job, workspace),
+        staged_(workspace.take<float>(kBlock * job.depth)),
+        needs_(workspace.take<Tiles>(padded_keys_ / kPanelWidth)),
         codes_(workspace.take<char>(kBlock * job.depth)),
         sums_(workspace.take<float>(kBlock * job.width)),
         softmax_(job.step.soft_cap) {}
@@ -29,7 +28,6 @@ class PrefillAttention {
     const Team& team = job_.frame.team;
     const Index units = job_.units(), blocks = ceil_div(job_.rows, kBlock);
     const Index parts = team.size == 1 ? 1 : std::min(ceil_div(4 * team.size, units), blocks);
-    Index packed = -1;
     team.deal(units * parts, [&](Index task) {
       const Index unit = task / parts;
       if (job_.frame.watchdog.is_set()) return;
@@ -38,8 +36,6 @@ class PrefillAttention {
         const Range rows =
             job_.wanted_part(unit, {block * kBlock, std::min((block + 1) * kBlock, job_.rows)});
         if (rows.size() == 0) continue;
-        if (std::exchange(packed, unit) != unit)
-          pack_head(job_.sequence_of(unit), job_.head_of(unit));
         attend(unit, rows);
       }
     });
@@ -49,78 +45,78 @@ class PrefillAttention {
   // Queries that go over a chunk of keys while it is in the cache.
   static constexpr Index kBlock = 48;
 
-  void pack_head(Index sequence, Index head) {
-    const Index end = job_.mask.length(sequence);
-    for (Index key = 0; key < end; key += kPanelWidth) {
-      float* rows = keys_.row(key);
-      job_.source.read_run(kKey, sequence, head, job_.run_at(sequence, key), rows);
-      if (job_.source.rotated(sequence, head)) rotate_rows(rows);
-      job_.source.read_run(kValue, sequence, head, job_.run_at(sequence, key), staged_);
-      values_.set_run(key, staged_);
-    }
-    if (job_.step.quantized && job_.step.soft_cap == 0 && !job_.step.sinks)
-      center_keys(sequence, head);
-    keys_.pack(end);
-  }
-
-  void rotate_rows(float* rows) const {
-    for (Index row = 0; row < kPanelWidth; ++row)
-      hadamard(rows + row * job_.depth, rows + row * job_.depth, job_.depth);
-  }
-
-  // Softmax ignores what all keys have in common, and rounding is finer without it. The mean is
-  // over the keys that every query sees, so neither padding nor the future reaches a result.
-  void center_keys(Index sequence, Index head) {
-    const Masking& masking = job_.step.masking;
-    if ((masking.keep || masking.window) && masking.fill > kMasked) return;
-    if (sequence != shared_sequence_ || !job_.mask.same_for_all_heads()) {
-      shared_count_ = job_.mask.find_shared_keys(
-          sequence, {head * job_.group, (head + 1) * job_.group}, shared_);
-      shared_sequence_ = sequence;
-    }
-    if (shared_count_ == 0) return;
-    const Index depth = job_.depth, keys = job_.mask.length(sequence);
-    const std::int32_t* const shared = shared_;
-    for (float* column = keys_.row(0); column < keys_.row(1); column += kLanes) {
-      Floats sum = {};
-      for (Index key = 0; key < keys; ++key)
-        sum += Floats(read<Ints>(column + key * depth) & shared[key]);
-      const Floats mean = sum / float(shared_count_);
-      for (Index key = 0; key < keys; ++key)
-        write(column + key * depth, read<Floats>(column + key * depth) - mean);
-    }
-  }
+  // A bit for each tile of a block.
+  using Tiles = std::uint32_t;
+  static_assert(kBlock / kTileRows <= 32);
 
   void attend(Index unit, Range rows) {
     typename Job::Query queries[kBlock];
-    Range spans[kBlock / kTileRows];
     const Index count = rows.size(), depth = job_.depth;
-    const bool heads_share_mask = job_.mask.same_for_all_heads();
     queries[0] = job_.query_at(unit, rows.begin);
     for (Index r = 1; r < count; ++r) queries[r] = job_.after(queries[r - 1], job_.head_of(unit));
     for (Index r = 0; r < count; ++r)
       job_.queries(queries[r].sequence, queries[r].head, queries[r].token, staged_ + r * depth);
     for (Index r = 0; r < count; ++r) job_.output_of(queries[r]).prefetch();
-    Range span = {};
-    for (Index r = 0; r < count; ++r) {
-      masks_[r] = job_.mask_of(queries[r]);
-      prepared_[r] = keys_.prepare(staged_ + r * depth, masks_[r], codes_ + r * depth);
-      if (r == 0 || !heads_share_mask || queries[r].token != queries[r - 1].token)
-        span = masks_[r].span().aligned(kPanelWidth);
-      spans[r / kTileRows] = cover(r % kTileRows == 0 ? kNoKeys : spans[r / kTileRows], span);
+
+    const Range span = find_needs(queries, count);
+    head_.select(unit);
+    for (Index key = span.begin; key < span.end; key += kPanelWidth) {
+      if (needs_[key / kPanelWidth]) head_.pack(key);
     }
     for (Index r = 0; r < count; ++r) {
+      prepared_[r] = head_.keys.prepare(staged_ + r * depth, masks_[r], codes_ + r * depth);
       gathered_[r].values = sums_ + r * job_.width;
       gathered_[r].reset(job_.width);
     }
-    for (Index chunk = 0; chunk < padded_keys_; chunk += kKeyChunk) {
+    for (Index chunk = span.begin / kKeyChunk * kKeyChunk; chunk < span.end; chunk += kKeyChunk) {
       for (Index r = 0; r < count; r += kTileRows) {
-        const Range all = spans[r / kTileRows];
-        const Range keys{std::max(all.begin, chunk), std::min(all.end, chunk + kKeyChunk)};
-        if (keys.size() > 0) attend_tile({r, std::min(r + kTileRows, count)}, keys);
+        for_each_needed(r / kTileRows, span.within({chunk, chunk + kKeyChunk}), [&](Range keys) {
+          attend_tile({r, std::min(r + kTileRows, count)}, keys);
+        });
       }
     }
     for (Index r = 0; r < count; ++r) job_.finish(queries[r], gathered_[r]);
+  }
+
+  // Fills `masks_` and `needs_`, and returns the keys from the first needed panel to the last.
+  Range find_needs(const typename Job::Query* queries, Index count) {
+    const Mask& mask = job_.mask;
+    const auto shares_mask = [&](Index r) {
+      return r > 0 && (mask.same_for_all_heads() || queries[r].head == queries[r - 1].head) &&
+             (mask.same_for_all_queries() || queries[r].token == queries[r - 1].token);
+    };
+    std::fill_n(needs_, padded_keys_ / kPanelWidth, 0);
+    Range all = kNoKeys;
+    for (Index first = 0, end; first < count; first = end) {
+      MaskRow row = job_.mask_of(queries[first]);
+      const Range span = row.span();
+      Tiles tiles = 0;
+      for (end = first; end == first || (end < count && shares_mask(end)); ++end) {
+        tiles |= Tiles{1} << end / kTileRows;
+        masks_[end] = row;
+      }
+      if (span.size() == 0) continue;
+      // If even its first key is hidden, then all are, and the query weighs them all.
+      const Range panels = span.aligned(kPanelWidth);
+      const bool has_gaps =
+          mask.can_have_gaps() && !row.hides({panels.begin, panels.begin + kPanelWidth});
+      for (Index key = panels.begin; key < panels.end; key += kPanelWidth) {
+        Tiles& need = needs_[key / kPanelWidth];
+        if (!has_gaps || (~need & tiles && !row.hides({key, key + kPanelWidth}))) need |= tiles;
+      }
+      all = cover(all, panels);
+    }
+    return all.size() > 0 ? all : Range{0, 0};
+  }
+
+  // Gives `body` each longest run of panels among these keys that a tile needs.
+  template <class Body>
+  QCOMPILE_INLINE void for_each_needed(Index tile, Range keys, Body body) const {
+    const auto is_needed = [&](std::size_t key) { return needs_[key / kPanelWidth] >> tile & 1; };
+    for (Index first = keys.begin, end; first < keys.end; first = end + kPanelWidth) {
+      for (end = first; end < keys.end && is_needed(end);) end += kPanelWidth;
+      if (end > first) body(Range{first, end});
+    }
   }
 
   // Neighbours of one precision share a product.
@@ -131,37 +127,38 @@ class PrefillAttention {
       while (end < rows.end && prepared_[end].rounded == rounded) ++end;
       float* const sums = softmax_.scores[first - rows.begin];
       if (rounded) {
-        keys_.multiply_codes(codes_ + first * job_.depth, end - first, keys, sums, kStride);
+        head_.keys.multiply_codes(codes_ + first * job_.depth, end - first, keys, sums, kStride);
       } else {
-        keys_.multiply_floats(staged_ + first * job_.depth, end - first, keys, sums, kStride);
+        head_.keys.multiply_floats(staged_ + first * job_.depth, end - first, keys, sums, kStride);
       }
     }
   }
 
-  void attend_tile(Range rows, Range keys) {
+  __attribute__((flatten, noinline)) void attend_tile(Range rows, Range keys) {
     multiply_tile(rows, keys);
-    for (Index r = rows.begin; r < rows.end; ++r) {
-      keys_.with_scores(prepared_[r], [&](auto score) {
-        softmax_.weigh(r - rows.begin, keys, masks_[r], gathered_[r], job_.width, score);
+    // Each pass over a row ends in a slow sum across lanes, which the next row's pass hides.
+    float peaks[kTileRows];
+    for (Index r = 0; r < rows.size(); ++r) {
+      peaks[r] = head_.keys.with_scores(prepared_[rows.begin + r], [&](auto score) {
+        return softmax_.finish(r, keys, masks_[rows.begin + r], score);
       });
     }
-    softmax_.gather(rows.size(), keys, values_, sums_ + rows.begin * job_.width);
+    for (Index r = 0; r < rows.size(); ++r)
+      softmax_.weigh(r, keys, peaks[r], gathered_[rows.begin + r], job_.width);
+    softmax_.gather(rows.size(), keys, head_.values, sums_ + rows.begin * job_.width);
   }
 
   const Job& job_;
   const Index padded_keys_;
-  KeyPanels keys_;
-  const ValuePanels<ValueDot> values_;
-  std::int32_t* const shared_;
+  PackedHead<ValueDot, Source> head_;
   float* const staged_;
+  Tiles* const needs_;  // Which tiles see each panel of keys.
   char* const codes_;
   float* const sums_;
-  Index shared_sequence_ = -1;
-  Index shared_count_ = 0;
   KeyPanels::Query prepared_[kBlock];
   MaskRow masks_[kBlock];
   Gathered gathered_[kBlock];
-  SoftmaxTile<ValueDot> softmax_;
+  SoftmaxTile<ValueDot, kPrecise> softmax_;
 };
 
 }  // namespace

@@ -15,6 +15,16 @@ namespace {
 // queries of most models have 0.02 to 0.04, and keys with a large common offset give 1 or more.
 constexpr float kTolerableNoise = 0.06f;
 
+// Whether int8 scores repay rounding both sides. Without VNNI they are only a third faster.
+constexpr bool rounding_pays([[maybe_unused]] Index keys, [[maybe_unused]] Index depth) {
+#ifdef QCOMPILE_HAS_SHORT_SUMS
+  return keys * depth > 12288;
+#else
+  return true;
+#endif
+}
+
+// Panels are packed one by one, so that those which no query sees cost nothing.
 class KeyPanels {
  public:
   struct Query {
@@ -23,34 +33,42 @@ class KeyPanels {
   };
 
   KeyPanels(const Attention& step, Index keys, Index depth, Workspace& workspace)
-      : step_(step),
+      : rounds(step.quantized && rounding_pays(keys, depth)),
+        step_(step),
         depth_(depth),
+        panels_(keys / kPanelWidth),
         rows_(workspace.take<float>(keys * depth)),
         grains_(workspace.take<float>(keys)),
-        codes_(workspace.take<char>(keys / kPanelWidth * int8_panel_size(depth))),
-        floats_(workspace.take<char>(keys / kPanelWidth * float_panel_size())) {}
+        codes_(workspace.take<char>(panels_ * int8_panel_size(depth))),
+        floats_(workspace.take<char>(panels_ * float_panel_size())),
+        has_floats_(workspace.take<bool>(panels_)) {}
 
-  // To be filled, in whole panels, before `pack`.
+  const bool rounds;
+
+  // To be filled, a panel at a time, before `pack`.
   float* row(Index key) const { return rows_ + key * depth_; }
 
-  void pack(Index count) {
-    count_ = count;
-    has_floats_ = false;
+  void clear() {
     coarsest_ = 0;
-    for (Index key = 0; step_.quantized && key < count; key += kPanelWidth) {
-      const auto spreads =
-          pack_int8_panel(row(key), depth_, codes_ + key / kPanelWidth * int8_panel_size(depth_));
-      for (int i = 0; i < kPanelWidth; ++i) {
-        grains_[key + i] = grain_of(spreads[i]);
-        coarsest_ = std::max(coarsest_, grains_[key + i]);
-      }
+    std::fill_n(has_floats_, panels_, false);
+  }
+
+  // Takes the panel that starts at `key`.
+  void pack(Index key) {
+    if (!rounds) return;
+    const auto spreads =
+        pack_int8_panel(row(key), depth_, codes_ + key / kPanelWidth * int8_panel_size(depth_));
+    for (int i = 0; i < kPanelWidth; ++i) {
+      grains_[key + i] = grain_of(spreads[i]);
+      coarsest_ = std::max(coarsest_, grains_[key + i]);
     }
   }
 
-  // Brings `values` into the keys' basis. If the query can be rounded, also fills `codes`.
-  QCOMPILE_INLINE Query prepare(float* values, const MaskRow& mask, char* codes) {
+  // Brings `values` into the keys' basis. If the query can be rounded, also fills `codes`. The
+  // keys that it sees must be packed.
+  QCOMPILE_INLINE Query prepare(float* values, const MaskRow& mask, char* codes) const {
     float factor = step_.scale;
-    if (step_.quantized) {
+    if (rounds) {
       const Spread spread = rotate(values, values, depth_);
       factor /= rotation_block(depth_);
       if (!is_noisy(grain_of(spread) * factor * factor, mask)) {
@@ -59,7 +77,6 @@ class KeyPanels {
         return {true, step * step_.scale};
       }
     }
-    if (!std::exchange(has_floats_, true)) pack_floats();
     return {false, factor};
   }
 
@@ -75,6 +92,10 @@ class KeyPanels {
   QCOMPILE_INLINE void multiply_floats(const float* values, Index rows, Range keys, void* sums,
                                        Index stride) const {
     const Index size = float_panel_size();
+    for (Index panel = keys.begin / kPanelWidth; panel * kPanelWidth < keys.end; ++panel) {
+      if (!std::exchange(has_floats_[panel], true))
+        set_columns(floats_ + panel * size, row(panel * kPanelWidth), 4 * depth_, depth_);
+    }
     multiply_across<Float32Dot, Mode::plain>(
         rows, keys.size() / kPanelWidth,
         {values, 4 * depth_, floats_ + keys.begin / kPanelWidth * size, size, depth_, sums,
@@ -83,11 +104,11 @@ class KeyPanels {
 
   // Gives `body` the function that turns a vector of a query's sums into scores.
   template <class Body>
-  QCOMPILE_INLINE void with_scores(Query query, Body body) const {
+  QCOMPILE_INLINE float with_scores(Query query, Body body) const {
     const float factor = query.factor;
     if (!query.rounded)
       return body([factor](const float* sums, Index) { return read<Floats>(sums) * factor; });
-    body([factor, panels = codes_, depth = depth_](const float* sums, Index key) {
+    return body([factor, panels = codes_, depth = depth_](const float* sums, Index key) {
       return Dequantizer::at(panels, depth, key)(sums) * factor;
     });
   }
@@ -106,33 +127,29 @@ class KeyPanels {
     return coarsest_ > tolerable && sees_coarser(tolerable, mask);
   }
 
-  // With every key lowered, softmax weighs them against each other, so all of them count.
+  // With every key lowered, softmax weighs the highest against each other, so those count.
   bool sees_coarser(float grain, const MaskRow& mask) const {
-    Ints seen = {}, coarser = {};
-    for (Index key = 0; key < mask.end; key += kLanes) {
-      const Ints visible = mask.above(kMasked, key);
-      seen |= visible;
-      coarser |= visible & (read<Floats>(grains_ + key) > grain);
+    for (const float floor : {kMasked, kNegligible, -kInfinity}) {
+      Ints seen = {}, coarser = {};
+      for (Index key = 0; key < mask.end; key += kLanes) {
+        const Ints visible = mask.above(floor, key);
+        seen |= visible;
+        coarser |= visible & (read<Floats>(grains_ + key) > grain);
+      }
+      if (any(seen)) return any(coarser);
     }
-    return any(coarser) || !any(seen);
-  }
-
-  void pack_floats() {
-    for (Index key = 0; key < round_up(count_, kPanelWidth); ++key) {
-      set_column(floats_ + key / kPanelWidth * float_panel_size(), key % kPanelWidth, row(key),
-                 depth_);
-    }
+    return false;
   }
 
   const Attention& step_;
   const Index depth_;
+  const Index panels_;
   float* const rows_;
   float* const grains_;
   char* const codes_;
   char* const floats_;
-  Index count_ = 0;
+  bool* const has_floats_;
   float coarsest_ = 0;
-  bool has_floats_ = false;
 };
 
 }  // namespace

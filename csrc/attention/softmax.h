@@ -93,7 +93,7 @@ QCOMPILE_INLINE float finish_scores(float* scores, Range keys, const MaskRow mas
                                     Score score) {
   Floats peaks = splat(-kInfinity);
   const auto finish = [&](Range range, auto adjust) {
-    for (Index key = range.begin; key < range.end; key += kLanes) {
+    for (std::size_t key = range.begin; Index(key) < range.end; key += kLanes) {
       const Floats x = adjust(score(scores + key, key), key);
       write(scores + key, x);
       peaks = max(x, peaks);
@@ -133,7 +133,7 @@ QCOMPILE_INLINE float exponentiate(const float* scores, Range keys, float peak, 
   return sum_lanes(totals);
 }
 
-template <class Dot>
+template <class Dot, bool kPrecise>
 class SoftmaxTile {
  public:
   explicit SoftmaxTile(float soft_cap) : soft_cap_(soft_cap) {}
@@ -141,14 +141,17 @@ class SoftmaxTile {
   alignas(kLine) float scores[kTileRows][kKeyChunk + kPanelWidth];
   alignas(kLine) char weights[kTileRows][kKeyChunk * Dot::Element::kSize + kLine];
 
-  // Turns one row of `scores`, which starts at `keys.begin`, into weights.
+  // Finishes one row of `scores`, which starts at `keys.begin`, and returns its peak.
   template <class Score>
-  QCOMPILE_INLINE void weigh(Index row, Range keys, const MaskRow mask, Gathered& gathered,
-                             Index width, Score score) {
+  QCOMPILE_INLINE float finish(Index row, Range keys, const MaskRow& mask, Score score) {
+    return finish_scores(scores[row] - keys.begin, keys, mask, soft_cap_, score);
+  }
+
+  // Turns a finished row into weights.
+  QCOMPILE_INLINE void weigh(Index row, Range keys, float peak, Gathered& gathered, Index width) {
     using Element = typename Dot::Element;
-    const float peak = finish_scores(scores[row] - keys.begin, keys, mask, soft_cap_, score);
     gathered.raise_peak(std::max(gathered.peak, peak), width);
-    gathered.total += exponentiate<Element::kSize == 4>(
+    gathered.total += exponentiate<kPrecise>(
         scores[row], {0, keys.size()}, gathered.peak,
         [to = weights[row]](Index key, Floats x) { Element::store(to + key * Element::kSize, x); });
   }

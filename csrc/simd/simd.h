@@ -75,11 +75,9 @@ constexpr int alternate_lane(int lane) {
          (place / kRun * 2 + kFirst) * kRun + place % kRun;
 }
 
-template <int kRun, class Vector, int... kLane>
-QCOMPILE_INLINE Vector add_neighbours(Vector a, Vector b, std::integer_sequence<int, kLane...>) {
-  // Only the shuffle of floats takes two sources.
-  return Vector(shuffle<alternate_lane<kRun, 0>(kLane)...>(Floats(a), Floats(b))) +
-         Vector(shuffle<alternate_lane<kRun, 1>(kLane)...>(Floats(a), Floats(b)));
+template <int kRun, int kFirst, int... kLane>
+QCOMPILE_INLINE Floats alternate(Floats a, Floats b, std::integer_sequence<int, kLane...>) {
+  return shuffle<alternate_lane<kRun, kFirst>(kLane)...>(a, b);
 }
 
 // Lane i of the result is the sum of vectors[i], for a third of the cost of separate sums. Every
@@ -89,8 +87,12 @@ QCOMPILE_INLINE Vector sum_each(const Vector* vectors) {
   if constexpr (kCount == 1) {
     return vectors[0];
   } else {
-    return add_neighbours<(kCount <= 4 ? 1 : 4)>(
-        sum_each<kCount / 2>(vectors), sum_each<kCount / 2>(vectors + kCount / 2), EachLane{});
+    constexpr int kRun = kCount <= 4 ? 1 : 4;
+    // Only the shuffle of floats takes two sources.
+    const Floats a = Floats(sum_each<kCount / 2>(vectors)),
+                 b = Floats(sum_each<kCount / 2>(vectors + kCount / 2));
+    return Vector(alternate<kRun, 0>(a, b, EachLane{})) +
+           Vector(alternate<kRun, 1>(a, b, EachLane{}));
   }
 }
 
@@ -106,13 +108,27 @@ struct Batch {
   template <class Part>
   static QCOMPILE_INLINE Batch of(Part part) {
     Batch batch;
-#pragma GCC unroll 8
+#pragma GCC unroll 16
     for (int i = 0; i < kCount; ++i) batch.parts[i] = part(i);
     return batch;
   }
 
   QCOMPILE_INLINE Floats operator[](int i) const { return parts[i]; }
 };
+
+// Lane j of vector i becomes lane i of vector j. Each round exchanges one bit of the two.
+template <int kDistance = 1>
+QCOMPILE_INLINE Batch<kLanes> transpose(const Batch<kLanes>& x) {
+  if constexpr (kDistance == kLanes) {
+    return x;
+  } else {
+    constexpr int kRun = kDistance < 4 ? 1 : 4;
+    return transpose<2 * kDistance>(Batch<kLanes>::of([&](int i) {
+      return i & kDistance ? alternate<kRun, 1>(x[i & ~kDistance], x[i], EachLane{})
+                           : alternate<kRun, 0>(x[i], x[i | kDistance], EachLane{});
+    }));
+  }
+}
 
 template <class Values, class... Higher>
 QCOMPILE_INLINE Values polynomial(const Values& x, float lowest, Higher... higher) {

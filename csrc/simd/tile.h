@@ -221,6 +221,19 @@ QCOMPILE_INLINE void multiply_across(Index rows, Index panels, Tile tile) {
   }
 }
 
+// Makes 16 rows of whole vectors of words the columns of a panel.
+inline void set_columns(char* panel, const void* rows, Index row_stride, Index words) {
+  for (Index word = 0; word < words; word += kLanes) {
+    for (int column = 0; column < kPanelWidth; column += kLanes) {
+      const char* const first = static_cast<const char*>(rows) + column * row_stride + 4 * word;
+      const auto lines =
+          transpose(Batch<kLanes>::of([&](int i) { return read<Floats>(first + i * row_stride); }));
+#pragma GCC unroll 16
+      for (int i = 0; i < kLanes; ++i) write(panel + (word + i) * kLine + 4 * column, lines[i]);
+    }
+  }
+}
+
 // Makes `words` the given column of a panel.
 QCOMPILE_INLINE void set_column(char* panel, Index column, const void* words, Index count) {
   for (Index i = 0; i < count; ++i) {
