@@ -40,8 +40,9 @@ class Barrier {
     const Index round = arrive(threads);
     for (int spins = 0; round_.load(std::memory_order_acquire) == round;) {
       // After some tens of microseconds the others may be waiting for this core.
-      if (spins < 50000) {
+      if (spins < 2000) {
         ++spins;
+        pause();
       } else {
         meanwhile();
         std::this_thread::yield();
@@ -56,6 +57,16 @@ class Barrier {
   }
 
  private:
+  // Leaves the core to its other hardware thread, which may be the one that is still at work.
+  static QCOMPILE_INLINE void pause() {
+#if defined(__x86_64__)
+    __builtin_ia32_pause();
+#elif defined(__aarch64__)
+    // `yield` takes no time on most cores.
+    asm volatile("isb");
+#endif
+  }
+
   Index arrive(int threads) {
     const Index round = round_.load(std::memory_order_relaxed);
     if (arrived_.fetch_add(1, std::memory_order_acq_rel) == threads - 1) {
