@@ -38,7 +38,7 @@ test-install:
 
 # torch_xla and IPEX end at torch 2.8, so the same wheel goes into a second environment.
 # Loading torch_xla turns dynamic shapes off, which the core tests need.
-test-devices: .venv/.built .venv-devices/.ready build/arm/step
+test-devices: .venv/.built .venv-devices/.ready build/arm/step build/amx/step
 	$(BIN)/pip wheel -q --no-build-isolation --no-deps -w build/wheel .
 	.venv-devices/bin/pip install -q --force-reinstall --no-deps build/wheel/*.whl
 	.venv-devices/bin/$(PYTEST) tests/devices
@@ -100,3 +100,8 @@ build/arm/step: $(SOURCES) tests/devices/step.cpp | .venv/.torch
 	  -DQCOMPILE_WERROR=ON -DCMAKE_SYSTEM_NAME=Linux -DCMAKE_SYSTEM_PROCESSOR=aarch64 \
 	  -DCMAKE_CXX_COMPILER=aarch64-linux-gnu-g++
 	$(BIN)/cmake --build build/arm --parallel
+
+build/amx/step: $(SOURCES) tests/devices/step.cpp tests/devices/emulated_amx.h | .venv/.torch
+	$(BIN)/cmake -S . -B build/amx -DQCOMPILE_TEST_PROGRAM=ON -DQCOMPILE_EMULATE_AMX=ON \
+	  -DQCOMPILE_WERROR=ON
+	$(BIN)/cmake --build build/amx

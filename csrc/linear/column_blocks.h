@@ -58,7 +58,10 @@ class Int8Block {
         count_(panels.size()),
         panels_(frame.address(product.weight) + panels.begin * input.panel_size),
         bias_(bias_of(product, panels, frame)),
-        short_sums_(work.sums ? kNoQuads : work.input.quads, panels_, work.ahead) {
+        short_sums_(work.sums ? kNoQuads : work.input.quads, panels_, work.ahead),
+        matrix_sums_({work.input.codes, input.stride, panels_, input.panel_size, input.depth / 4,
+                      nullptr, 0, work.ahead},
+                     input.row_count, count_) {
     for (Index v = 0; v < kTileVectors; ++v) {
       dequantize_[v] = v < count_ * kPanelVectors
                            ? Dequantizer::at(panels_, input.depth, v * kLanes)
@@ -76,8 +79,10 @@ class Int8Block {
 
   QCOMPILE_INLINE void multiply_group(Index index) {
     const auto& group = input_.groups[index];
-    sums_ = work_.sums ? work_.sums + group.first_row : tile_;
-    if (work_.sums) return;
+    sums_ = work_.sums     ? work_.sums + group.first_row
+            : matrix_sums_ ? matrix_sums_.sums_of(group.first_row, group.rows)
+                           : tile_;
+    if (work_.sums || matrix_sums_) return;
     if (short_sums_) return short_sums_.finish(group.first_row, group.rows, tile_);
     const Index words = input_.depth / 4;
     multiply<Int8Dot, Mode::stream>(
@@ -106,6 +111,7 @@ class Int8Block {
   const char* const panels_;
   const TileRow bias_;
   const ShortSums short_sums_;
+  MatrixSums matrix_sums_;
   Index ahead_step_;
   Dequantizer dequantize_[kTileVectors];
   const TileSums* sums_;

@@ -226,11 +226,7 @@ __attribute__((flatten, noinline)) void stream_grouped(const Streams& streams, S
     const char* spans = rows.codes + layout.left_size;
     const SpanSums* sums = waiting + k;
     Floats totals[kRows][kPanelVectors] = {};
-    const char* const ahead = streams.ahead.first + k * streams.ahead.stride;
     for (Index group = 0, channel = 0; channel < depth; ++group) {
-      // Memory would be idle meanwhile.
-      __builtin_prefetch(ahead + 2 * group * kLine, 0, 2);
-      __builtin_prefetch(ahead + (2 * group + 1) * kLine, 0, 2);
       GroupScale scales[kPanelVectors];
 #pragma GCC unroll 8
       for (int v = 0; v < kPanelVectors; ++v)

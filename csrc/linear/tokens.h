@@ -4,6 +4,7 @@
 #include "convolution/patches.h"
 #include "linear/grouped_panels.h"
 #include "linear/int8_panels.h"
+#include "linear/matrix_sums.h"
 #include "linear/short_sums.h"
 #include "rows/norm.h"
 
@@ -78,7 +79,7 @@ class QuantizedTokens {
       versions_[version_count_++] = {
           &product,
           conditioning,
-          workspace.take<char>(2 * capacity * stride),
+          workspace.take<char>(round_up(2 * capacity, kMatrixRows) * stride),
           workspace.take<Token>(capacity),
           workspace.take<float[kMostDirections]>(capacity),
           grouped ? RowQuads() : RowQuads(2 * capacity, depth, panels, workspace)};
@@ -103,6 +104,7 @@ class QuantizedTokens {
       groups[group_count - 1].rows += rows;
       row += rows;
     }
+    row_count = row;
     for (Index v = 0; v < version_count_; ++v)
       versions_[v].quads.arrange(versions_[v].codes, stride, row);
   }
@@ -124,6 +126,7 @@ class QuantizedTokens {
   bool has_directions = false;
   Index first_token = 0;
   Index group_count = 0;
+  Index row_count = 0;
 
  private:
   void prefetch_token(Index token, bool store_normed) const {

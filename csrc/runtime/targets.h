@@ -13,7 +13,10 @@
 
 namespace qcompile {
 
-extern const Target portable, avx2, avx_vnni, avx512_vnni, avx512_bf16, neon_dot, neon_i8mm;
+extern const Target portable, avx2, avx_vnni, avx512_vnni, avx512_bf16, amx, neon_dot, neon_i8mm;
+
+// Part of `amx`, so it needs AVX-512.
+bool has_working_matrices();
 
 // Fastest first.
 inline std::vector<std::pair<std::string, Target>> targets() {
@@ -24,8 +27,11 @@ inline std::vector<std::pair<std::string, Target>> targets() {
   const bool has_vnni = has_avx2 && __builtin_cpu_supports("avx512vnni") &&
                         __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&
                         __builtin_cpu_supports("avx512vl");
-  if (has_vnni && __builtin_cpu_supports("avx512bf16"))
-    found.emplace_back("avx512_bf16", avx512_bf16);
+  const bool has_bf16 = has_vnni && __builtin_cpu_supports("avx512bf16");
+#ifdef QCOMPILE_WITH_AMX
+  if (has_bf16 && has_working_matrices()) found.emplace_back("amx", amx);
+#endif
+  if (has_bf16) found.emplace_back("avx512_bf16", avx512_bf16);
   if (has_vnni) found.emplace_back("avx512_vnni", avx512_vnni);
   if (has_avx2 && __builtin_cpu_supports("avxvnni")) found.emplace_back("avx_vnni", avx_vnni);
   if (has_avx2) found.emplace_back("avx2", avx2);

@@ -15,6 +15,14 @@
 
 using namespace qcompile;
 
+auto usable_targets() {
+#ifdef QCOMPILE_EMULATE_AMX
+  return decltype(targets())(has_working_matrices(), {"amx", amx});
+#else
+  return targets();
+#endif
+}
+
 int main(int count, char** words) {
   const auto number = [&](int i) -> Index { return std::stoll(words[3 + i]); };
   const bool linear = std::string(words[2]) == "linear";
@@ -84,6 +92,7 @@ int main(int count, char** words) {
       if (type >= Type::int8) pages.scales = view(5, Type::float32, {1, rows});
       steps.push_back(Append{dense.key, dense.value, pages});
       step.keys = pages;
+      step.quantized = type == Type::int8;
     } else {
       step.quantized = number(4) != 0;
     }
@@ -94,7 +103,7 @@ int main(int count, char** words) {
   for (auto& tensor : tensors) call.addresses.push_back(std::uintptr_t(tensor.data()));
   schedule.given = tensors.size();
 
-  for (const auto& [name, target] : targets()) {
+  for (const auto& [name, target] : usable_targets()) {
     if (name != words[1]) continue;
     target.run(schedule, call);
     std::cout.write(tensors[0].data(), tensors[0].size());
