@@ -88,7 +88,7 @@ def inputs_for(model, text):
 
 
 def linear_coverage(model):
-    """Convolutions stay in float under Q8_0 too."""
+    """Q8_0 leaves convolutions in float, so they count for neither side."""
     sites = [
         site
         for site in qcompile.explain(model).sites

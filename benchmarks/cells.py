@@ -7,6 +7,7 @@ from typing import NamedTuple
 import engines
 import sentence_transformers
 import torch
+import torch.nn.functional as F
 import transformers
 from PIL import Image
 from torch import nn
@@ -16,6 +17,7 @@ from qcompile.cli import samples
 
 MINILM, RERANKER = "sentence-transformers/all-MiniLM-L6-v2", "cross-encoder/ms-marco-MiniLM-L6-v2"
 GPT2, VIT = "openai-community/gpt2", "google/vit-base-patch16-224"
+RESNET = "microsoft/resnet-50"
 NEW_TOKENS = 32
 
 
@@ -41,6 +43,40 @@ def mixture():
     return transformers.AutoModelForCausalLM.from_config(config)
 
 
+class UNet(nn.Module):
+    """Two levels of few channels on a large image, as in denoising."""
+
+    def __init__(self):
+        super().__init__()
+        self.down, self.middle = self.level(3, 32, 32), self.level(32, 64, 64)
+        self.up = self.level(96, 32, 32).append(nn.Conv2d(32, 3, 3, padding=1))
+
+    @staticmethod
+    def level(*widths):
+        layers = [nn.Conv2d(*pair, 3, padding=1) for pair in itertools.pairwise(widths)]
+        norms = [nn.GroupNorm(8, width) for width in widths[1:]]
+        return nn.Sequential(
+            *[x for pair in zip(layers, norms, strict=True) for x in (*pair, nn.SiLU())]
+        )
+
+    def forward(self, pixel_values):
+        fine = self.down(pixel_values)
+        coarse = F.interpolate(self.middle(F.max_pool2d(fine, 2)), scale_factor=2.0)
+        return self.up(torch.cat([coarse, fine], 1))
+
+
+def classifier(config):
+    """With random weights, and batch norms that fit them, so that the values do not die out."""
+    model = transformers.AutoModelForImageClassification.from_config(config)
+    for module in model.modules():
+        if isinstance(module, nn.BatchNorm2d):
+            module.reset_parameters()
+            module.momentum = 1.0
+    model.train()(torch.randn(4, 3, 64, 64))
+    return model
+
+
+RESNET_18 = {"depths": [2] * 4, "hidden_sizes": [64, 128, 256, 512], "layer_type": "basic"}
 MODELS = {
     "mlp": lambda: mlp(1024, 4096, 1024),
     "small-mlp": lambda: mlp(784, 256, 256, 10),
@@ -54,6 +90,13 @@ MODELS = {
     "llama-1b": lambda: llama(16),
     "llama-1-layer": lambda: llama(1),
     "mixture": mixture,
+    "resnet-50": lambda: transformers.AutoModelForImageClassification.from_pretrained(RESNET),
+    "resnet-18": lambda: classifier(transformers.ResNetConfig(**RESNET_18)),
+    "mobilenet": lambda: classifier(transformers.MobileNetV2Config()),
+    "convnext": lambda: classifier(transformers.ConvNextConfig()),
+    "unet": UNet,
+    "wav2vec2": lambda: samples.load_model("facebook/wav2vec2-base-960h"),
+    "bert": lambda: samples.load_model("google-bert/bert-base-uncased"),
 }
 
 
@@ -77,6 +120,24 @@ def forward(model, batch, length):
     if "use_cache" in inputs and not model.config.is_encoder_decoder:
         inputs["logits_to_keep"] = 1
     return lambda model, **_: model(**inputs)
+
+
+def padded(model, batch, length):
+    """The lengths fall evenly to a quarter of the longest."""
+    lengths = torch.linspace(length, length // 4, batch).round()
+    mask = (torch.arange(length) < lengths[:, None]).long()
+    ids = inputs_of(model, batch, length)["input_ids"] * mask
+    return lambda model, **_: model(input_ids=ids, attention_mask=mask)
+
+
+def images(model, batch, side):
+    pixels = torch.randn(batch, 3, side, side)
+    return lambda model, **_: model(pixel_values=pixels)
+
+
+def sound(model, batch, length):
+    waves = torch.randn(batch, length)
+    return lambda model, **_: model(input_values=waves)
 
 
 def generate(model, batch, length):
@@ -203,4 +264,13 @@ CELLS = [
     Cell("llama-1-layer", forward, "torch.compile", 1, 8192),
     Cell("mixture", forward, "qcompile.compile", 1, 256),
     Cell("mixture", generate, "qcompile.compile", 1, 16),
+    Cell("reranker", padded, "qcompile.compile", 27, 88),
+    Cell("reranker", padded, "export", 3, 410),
+    Cell("bert", padded, "torch.compile", 5, 52),
+    Cell("resnet-50", images, "qcompile.compile", 3, 300),
+    Cell("resnet-18", images, "torch.compile", 40, 32),
+    Cell("mobilenet", images, "export", 1, 176),
+    Cell("convnext", images, "torch.compile", 1, 200),
+    Cell("unet", images, "qcompile.compile", 1, 152),
+    Cell("wav2vec2", sound, "torch.compile", 2, 27000),
 ]

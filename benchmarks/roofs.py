@@ -54,8 +54,13 @@ def work_of(model, call):
     def count(layer, inputs, _):
         work[(inputs[0].shape[:-1].numel(), *float_matrix(layer).T.shape)] += 1
 
+    def count_patches(layer, _, result):
+        work[result[:, 0].numel(), layer.weight[0].numel(), layer.out_channels] += 1
+
     layers = [layer for layer in model.modules() if float_matrix(layer) is not None]
     hooks = [layer.register_forward_hook(count) for layer in layers]
+    convolutions = [x for x in model.modules() if isinstance(x, torch.nn.Conv1d | torch.nn.Conv2d)]
+    hooks += [layer.register_forward_hook(count_patches) for layer in convolutions]
     with _CountingExperts(work):
         call()
     for hook in hooks:
@@ -64,6 +69,6 @@ def work_of(model, call):
 
 
 def least_seconds(work, weight_bytes):
-    """The linear layers alone, at the roofs as they are now."""
+    """The linear layers and convolutions alone, at the roofs as they are now."""
     now = measure()
     return sum(count * roofline.seconds(now, *sizes, weight_bytes) for sizes, count in work.items())
