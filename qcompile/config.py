@@ -69,6 +69,7 @@ class Config:
     disabled_kernels: tuple[str, ...] = _option((), parsing.names)
     max_model_len: int | None = _option(None, parsing.count)
     max_num_batched_tokens: int | None = _option(None, parsing.count)
+    max_draft_tokens: int | None = _option(None, parsing.count_or_zero)
     quantize_training: bool = _option(False, parsing.switch)
     cache_dir: Path | None = _option(None, parsing.folder)
 

@@ -56,6 +56,12 @@ def count(value: object) -> int:
     return int(text)
 
 
+def count_or_zero(value: object) -> int:
+    if not re.fullmatch(r"\d+", text := unquoted(value)):
+        raise ValueError("use 0 or a positive whole number, such as 4")
+    return int(text)
+
+
 def names(value: object) -> tuple[str, ...]:
     if isinstance(value, str):
         value = re.split(r"[,;\s]+", unquoted(value))

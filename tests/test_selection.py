@@ -109,6 +109,7 @@ EXCUSED = {
     "isa": "acts through the name of the chosen kernel",
     "per_device": "is resolved into the other fields first",
     "max_model_len": "sizes the cache",
+    "max_draft_tokens": "sizes a step",
     "max_num_batched_tokens": "sizes a step",
     "quantize_training": "decides when kernels run, not what they give",
     "cache_dir": "decides where constants are kept",

@@ -35,6 +35,24 @@ def test_the_other_private_facts_hold():
     assert set(vars(internals.SlidingLayer(sliding_window=4))) == state | window
 
 
+def test_whisper_adds_only_positions_that_count_up():
+    sizes = {"d_model": 12, "encoder_layers": 1, "decoder_layers": 1}
+    model = transformers.WhisperForConditionalGeneration(transformers.WhisperConfig(**sizes))
+    given = {"decoder_attention_mask": (PROMPT > 5).long(), "use_cache": True}
+    inputs = model.prepare_inputs_for_generation(PROMPT[:, -3:], **given)
+    assert inputs.pop("decoder_position_ids").tolist() == [[14, 15, 16]]
+    assert set(inputs) == {"decoder_input_ids", *given}
+
+
+def test_an_option_that_a_new_loop_reads_is_seen(monkeypatch):
+    def newer(self, input_ids, logits_processor, stopping_criteria, generation_config, streamer):
+        return generation_config.do_sample, generation_config.new_option
+
+    monkeypatch.setattr(transformers.GenerationMixin, "_sample", newer)
+    settings = transformers.GenerationConfig(new_option=True, unread_option=True)
+    assert internals.options_of_loop(settings) == {"new_option"}
+
+
 def test_no_other_module_of_generation_imports_from_inside_transformers():
     package = Path(qcompile.__file__).parent
     for path in (*package.glob("serving/*.py"), *package.glob("frontend/*.py")):

@@ -11,6 +11,7 @@
 #include "runtime/from_python.h"
 #include "runtime/snapshot.h"
 #include "runtime/targets.h"
+#include "sampling/binding.h"
 
 namespace nb = nanobind;
 
@@ -76,8 +77,10 @@ NB_MODULE(_native, m) {
   // starts a new pool when it next needs one.
   pthread_atfork([] { omp_pause_resource_all(omp_pause_soft); }, nullptr, nullptr);
 
+  sampling::bind(m.def_submodule("sampling"));
   nb::class_<Executable>(m, "Executable").def("run", &Executable::run);
   nb::class_<Target>(m, "Target")
+      .def_ro("scans", &Target::scans)
       .def("pack", pack)
       .def("unpack", unpack)
       .def("load", [](const Target& target, nb::handle schedule) {

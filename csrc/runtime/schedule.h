@@ -2,6 +2,7 @@
 #pragma once
 
 #include "runtime/steps.h"
+#include "sampling/scans.h"
 
 namespace qcompile {
 
@@ -72,6 +73,7 @@ struct Target {
   void (*pack)(const Matrix&, std::uintptr_t panels, int threads);
   void (*unpack)(std::uintptr_t panels, Index count, bool conditioned,
                  const std::vector<Index>& rows, const Matrix&);
+  Scans scans;
 };
 
 }  // namespace qcompile

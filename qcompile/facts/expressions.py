@@ -76,12 +76,14 @@ def reading(roots: Iterable[Expression], items: Iterable[Any]) -> set[Expression
 _SYNTAX = {
     "item": "{}[{}]",
     "is": "{} is {}",
-    **{
-        name: f"{{}} {sign} {{}}"
-        for name, sign in zip(
-            ("add", "mul", "eq", "ne", "lt", "le"), ("+", "*", "==", "!=", "<", "<="), strict=True
-        )
-    },
+    "add": "{} + {}",
+    "mul": "{} * {}",
+    "eq": "{} == {}",
+    "ne": "{} != {}",
+    "lt": "{} < {}",
+    "le": "{} <= {}",
+    "gt": "{} > {}",
+    "ge": "{} >= {}",
 }
 """The commonest operations, which would each cost a call."""
 

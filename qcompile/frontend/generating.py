@@ -10,12 +10,16 @@ from ..config import Config
 from ..kernels.interface import FLOATS
 from ..serving import batching, buckets, chunking, min_length
 from ..serving import transformers_internals as internals
-from ..serving.cache import KVCache, is_pageable, unpageable
+from ..serving.cache import KVCache, is_pageable, own_cache, unpageable
 from ..serving.step import Step
 from ..serving.transformers_internals import CACHE
 from ..torch_internals.dynamo import forward_hooks
 from ..weights.notes import set_note
-from .forward import CompiledForward, suspended
+from .forward import CompiledForward, compiled_forward, suspended
+from .looping import Loop
+from .recording import Recorder
+from .shortcuts import Shortcut
+from .unchanged import Unchanged
 
 _LONGEST_MASKED_PROMPT = 8192
 """A mask grows with the square of this. Beyond it, a graph that needs none is worth its trace."""
@@ -34,8 +38,10 @@ def generates(module: object) -> bool:
     return isinstance(module, GenerationMixin)
 
 
-def _own_cache(cache: Any) -> Any:
-    return cache.self_attention_cache if isinstance(cache, EncoderDecoderCache) else cache
+def _run_loop(theirs: Any, model: Any, /, *args: Any, **kwargs: Any) -> Any:
+    if isinstance(forward := compiled_forward(model), GeneratingForward):
+        return forward.loop.run(theirs, *args, **kwargs)
+    return theirs(model, *args, **kwargs)
 
 
 def _dense(tensor: Tensor) -> Tensor:
@@ -44,7 +50,7 @@ def _dense(tensor: Tensor) -> Tensor:
 
 
 class GeneratingForward(internals.GenerationOverrides, CompiledForward):
-    __slots__ = ("_can_batch", "_trials")
+    __slots__ = ("_can_batch", "_trials", "loop")
 
     overrides = (*internals.GenerationOverrides.overrides, "init_continuous_batching")
     module: Any
@@ -52,6 +58,8 @@ class GeneratingForward(internals.GenerationOverrides, CompiledForward):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         self._trials = chunking.Trials()
+        self.loop = Loop(self, Recorder(self, self._graph_for))
+        internals.divert_loop(_run_loop)
         self._can_batch = not internals.lacking(internals.FOR_BATCHING)
         for outcome, names in _WITHOUT.items():
             self._note(outcome, internals.lacking(names))
@@ -69,7 +77,7 @@ class GeneratingForward(internals.GenerationOverrides, CompiledForward):
         if "past_key_values" in kwargs and CACHE not in kwargs and self._takes_cache():
             kwargs[CACHE] = kwargs.pop("past_key_values")
         cache = kwargs.get(CACHE)
-        if isinstance(own := _own_cache(cache), KVCache):
+        if isinstance(own := own_cache(cache), KVCache):
             if len(args) <= 1:
                 named = dict(zip([self.module.main_input_name], args, strict=False))
                 return self._run_paged(own, named | kwargs)
@@ -174,7 +182,13 @@ class GeneratingForward(internals.GenerationOverrides, CompiledForward):
                 kwargs["attention_mask"] = _dense(mask.long())
             if (positions := kwargs.get("position_ids")) is not None and positions.dim() == 2:
                 kwargs["position_ids"] = _dense(positions.expand(batch, -1))
-        return super().run((), dict(sorted(kwargs.items())))
+        return self.loop.recorder.run_step(super().run, dict(sorted(kwargs.items())))
+
+    def _graph_for(self, kwargs: dict[str, Any], noted: Unchanged) -> Shortcut | None:
+        """The one that `run` would take. Notes what that depends on, besides the graph's facts."""
+        if (chooser := self._chooser()).surveys_each_call:
+            noted.include(chooser.survey().is_current)
+        return None if chooser.needs_python() else self._traced().find((), kwargs)
 
     def _can_add_mask(self, step: Step) -> bool:
         """A mask of ones lets calls with and without padding share a graph."""
@@ -184,6 +198,9 @@ class GeneratingForward(internals.GenerationOverrides, CompiledForward):
         return step.total > step.new or all(
             vars(part).get("is_causal", True) for part in self.module.get_decoder().modules()
         )
+
+    def before_search(self, generation_config: Any) -> None:
+        self.loop.before_search(generation_config)
 
     def replace_processor(self, processor: Any) -> Any:
         return min_length.faster(processor)
@@ -195,7 +212,7 @@ class GeneratingForward(internals.GenerationOverrides, CompiledForward):
             return cache
         if not is_8_bit and device.type not in ("cpu", "xla"):
             return cache
-        if reason := self._why_not_paged(_own_cache(cache), generation_config, is_8_bit):
+        if reason := self._why_not_paged(own_cache(cache), generation_config, is_8_bit):
             if is_8_bit:
                 raise unpageable(options.kv_cache_dtype, reason)
             self._note(_UNPAGED, reason)
@@ -209,7 +226,8 @@ class GeneratingForward(internals.GenerationOverrides, CompiledForward):
         paged = KVCache(
             self.module.config, options.kv_cache_dtype, options.max_model_len, expected_length=room
         )
-        for layer, plain in zip(paged.layers, _own_cache(cache).layers, strict=True):
+        paged.is_temporary = not generation_config.return_dict_in_generate
+        for layer, plain in zip(paged.layers, own_cache(cache).layers, strict=True):
             if getattr(plain, "record_past", False):
                 layer.activate_past_recording()
         if not isinstance(cache, EncoderDecoderCache):

@@ -34,6 +34,7 @@ def _native_sweep() -> Callable[..., list[Any] | None] | None:
 
 class _QuickCheck:
     def __init__(self, taken: Snapshot, sweep: Callable[..., list[Any] | None]) -> None:
+        self.snapshot = taken
         rows = taken.types, taken.namespaces, taken.attributes, taken.lists, taken.dicts
         versions = bytearray(8 * len(taken.dicts) // 3)
         self._sweep = functools.partial(sweep, *rows, taken.tensors, versions)
@@ -77,7 +78,7 @@ class Shortcut:
     def __post_init__(self) -> None:
         self.modes = modes()
         self._quick: _QuickCheck | None = None
-        self._credit = _SNAPSHOTS_IN_A_ROW * _CALLS_PER_SNAPSHOT
+        self.credit = _SNAPSHOTS_IN_A_ROW * _CALLS_PER_SNAPSHOT
         """Calls earn it, and snapshots spend it."""
         self._of_arguments = Check(without([FUNCTION], self.facts or []))
         """These need no look at the model, and so turn most calls away soonest."""
@@ -88,7 +89,7 @@ class Shortcut:
         if quick is None or self.is_dropped() or modes() != self.modes:
             return False
         fits = quick.check_rest(*call) and quick.is_unchanged()
-        self._credit += fits
+        self.credit += fits
         return fits
 
     def fits(self, *call: Any) -> bool:
@@ -97,15 +98,19 @@ class Shortcut:
         return self._of_arguments(*call) and self.check(*call)
 
     @property
+    def snapshot(self) -> Snapshot | None:
+        return None if (quick := self._quick) is None else quick.snapshot
+
+    @property
     def has_snapshot(self) -> bool:
         return self._quick is not None
 
     def take_snapshot(self, function: Any) -> None:
         self._quick = None
-        self._credit = min(self._credit + 1, _SNAPSHOTS_IN_A_ROW * _CALLS_PER_SNAPSHOT)
+        self.credit = min(self.credit + 1, _SNAPSHOTS_IN_A_ROW * _CALLS_PER_SNAPSHOT)
         sweep = _native_sweep()
-        if self._credit >= _CALLS_PER_SNAPSHOT and sweep is not None and self.facts is not None:
-            self._credit -= _CALLS_PER_SNAPSHOT
+        if self.credit >= _CALLS_PER_SNAPSHOT and sweep is not None and self.facts is not None:
+            self.credit -= _CALLS_PER_SNAPSHOT
             if (taken := Snapshot(self.facts, function)).passes:
                 self._quick = _QuickCheck(taken, sweep)
 

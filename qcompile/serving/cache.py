@@ -16,13 +16,18 @@ from .page_store import Geometry, PageStore, geometry_of, needs_gradient
 from .step import Pool, Step
 from .transformers_internals import FOR_KV_CACHE, lacking
 
-from transformers import DynamicCache  # isort: skip
+from transformers import DynamicCache, EncoderDecoderCache  # isort: skip
 
 
 def is_pageable(cache: Any) -> bool:
     """Whether this is transformers' default cache, and holds nothing but keys and values."""
     layers = cache.layers if type(cache) is DynamicCache else []
     return bool(layers) and all(type(layer) in PAGED_TYPES for layer in layers)
+
+
+def own_cache(cache: Any) -> Any:
+    """The part that holds the generated tokens."""
+    return cache.self_attention_cache if isinstance(cache, EncoderDecoderCache) else cache
 
 
 def stated_heads(config: Any) -> tuple[int, int] | None:
@@ -44,6 +49,8 @@ class KVCache(DynamicCache):
     """
 
     layers: list[Any]
+    is_temporary = False
+    """Whether `generate()` made it, and will not return it."""
 
     def __init__(
         self,
@@ -84,6 +91,11 @@ class KVCache(DynamicCache):
     def dtype(self) -> torch.dtype | None:
         """That of the keys and values in the pages, before any rounding to 8 bits."""
         return None if self.pool is None else self._store.dtype
+
+    @property
+    def store(self) -> PageStore:
+        """The decoding loop steps it directly, while `is_all_closed`."""
+        return self._store
 
     @property
     def step(self) -> Step | None:
@@ -146,7 +158,7 @@ class KVCache(DynamicCache):
         if geometry is None or needs_gradient([keys, values]):
             return
         # A graph cannot compare an open layer with the pages.
-        if self._is_all_closed() if is_tracing() else self._close_read_layers():
+        if self.is_all_closed() if is_tracing() else self._close_read_layers():
             self._store.begin(keys.shape[2], geometry)
 
     def _is_closed(self, index: int) -> bool:
@@ -154,7 +166,7 @@ class KVCache(DynamicCache):
             return False
         return self.layers[index] is self._own[index] and not self._own[index].is_open
 
-    def _is_all_closed(self) -> bool:
+    def is_all_closed(self) -> bool:
         """Whether the pages hold everything, with no step under way."""
         is_whole = self._store.step is None and len(self.layers) == len(self._own)
         return is_whole and all(self._is_closed(index) for index in range(len(self._own)))
@@ -225,25 +237,25 @@ class KVCache(DynamicCache):
                 other.reset()
 
     def crop(self, tokens_to_remove: int) -> None:
-        if tokens_to_remove <= 0 and self._is_all_closed():
+        if tokens_to_remove <= 0 and self.is_all_closed():
             self._store.shorten(-int(tokens_to_remove))
         else:
             super().crop(tokens_to_remove)
 
     def batch_select_indices(self, indices: Tensor) -> None:
-        if self._is_all_closed():
+        if self.is_all_closed():
             self._store.select(indices)
         else:
             super().batch_select_indices(indices)
 
     def reorder_cache(self, beam_idx: Any) -> None:
-        if self._is_all_closed():
+        if self.is_all_closed():
             self._store.select(beam_idx)
         else:
             super().reorder_cache(beam_idx)
 
     def batch_repeat_interleave(self, repeats: int) -> None:
-        if not self._is_all_closed():
+        if not self.is_all_closed():
             super().batch_repeat_interleave(repeats)
         elif self.pool is not None:
             self._store.select(torch.arange(self.batch_size).repeat_interleave(repeats))

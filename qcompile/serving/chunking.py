@@ -4,23 +4,19 @@ It does if no token's result depends on a later token or on the total length. Th
 trying it on a few tokens, which is possible only in a model that runs none of its user's code.
 """
 
-import functools
-import inspect
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from transformers import DynamicCache
 
 from ..config import Config
 from ..kernels.roofline import token_budget
 from ..torch_internals.dynamo import forward_hooks
+from .origins import why_no_trial
 from .transformers_internals import CACHE
 
-_LIBRARIES = ("torch", "transformers", "kernels", "peft", "qcompile")
-_FIXED_ROTARY = ("default", "linear", "llama3", "proportional", "yarn")
-"""The rotary embeddings whose frequencies are constants. A trial could disturb any other."""
 _TRIAL_CHUNK = 4
 
 
@@ -65,7 +61,9 @@ class Trials:
 
     def refusal(self, model: Any, as_written: Callable[..., Any], last_position: int) -> str | None:
         """Why a prompt that reaches `last_position` must run whole, if it must."""
-        if reason := _why_no_trial(model):
+        if forward_hooks(model):
+            return "a hook would see the chunks"
+        if reason := why_no_trial(model):
             return reason
         settings, (passed, reach) = _settings(model), self._passed
         if settings != passed or last_position > reach:
@@ -73,39 +71,6 @@ class Trials:
                 return reason
             self._passed = settings, last_position
         return None
-
-
-def _why_no_trial(model: nn.Module) -> str | None:
-    if forward_hooks(model):
-        return "a hook would see the chunks"
-    for kind in set(map(type, model.modules())):
-        methods = [
-            x for name, x in vars(kind).items() if inspect.isfunction(x) and name[:2] != "__"
-        ]
-        if not all(map(_is_from_a_library, (kind, *methods))):
-            return f"{kind.__name__} has custom code"
-    for module in model.modules():
-        name = type(module).__name__
-        if module.training:
-            return f"{name} is in training mode"
-        if not all(map(_is_from_a_library, filter(callable, vars(module).values()))):
-            return f"{name} has custom code"
-        rotary = getattr(module, "rope_type", "default")
-        for scaling in rotary.values() if isinstance(rotary, dict) else [rotary]:
-            if scaling not in _FIXED_ROTARY:
-                return f'"{scaling}" rotary scaling may depend on the length'
-    return None
-
-
-def _is_from_a_library(function: Any) -> bool:
-    if inspect.isbuiltin(function):
-        return True
-    if isinstance(function, functools.partial):
-        return _is_from_a_library(function.func)
-    # A wrapper takes the `__module__` of what it wraps, but not its globals.
-    source = getattr(function, "__globals__", {}).get("__name__") or function.__module__ or ""
-    inner = getattr(function, "__wrapped__", None)
-    return source.partition(".")[0] in _LIBRARIES and (inner is None or _is_from_a_library(inner))
 
 
 def _settings(model: Any) -> object:

@@ -15,13 +15,13 @@ def _without(scores: Tensor, tokens: Tensor) -> Tensor:
     return scores
 
 
-class _MinLength(MinLengthLogitsProcessor):
+class MinLength(MinLengthLogitsProcessor):
     def __call__(self, input_ids: Tensor, scores: Tensor) -> Any:
         is_short = input_ids.shape[-1] < self.min_length
         return _without(scores, self.eos_token_id) if is_short else scores
 
 
-class _MinNewTokens(MinNewTokensLengthLogitsProcessor):
+class MinNewTokens(MinNewTokensLengthLogitsProcessor):
     def __call__(self, input_ids: Tensor, scores: Tensor) -> Any:
         is_short = input_ids.shape[-1] - self.prompt_length_to_skip < self.min_new_tokens
         return _without(scores, self.eos_token_id) if is_short else scores
@@ -29,8 +29,8 @@ class _MinNewTokens(MinNewTokensLengthLogitsProcessor):
 
 def faster(processor: Any) -> Any:
     if type(processor) is MinLengthLogitsProcessor:
-        return _MinLength(processor.min_length, processor.eos_token_id)
+        return MinLength(processor.min_length, processor.eos_token_id)
     if type(processor) is MinNewTokensLengthLogitsProcessor:
         lengths = processor.prompt_length_to_skip, processor.min_new_tokens
-        return _MinNewTokens(*lengths, processor.eos_token_id)
+        return MinNewTokens(*lengths, processor.eos_token_id)
     return processor

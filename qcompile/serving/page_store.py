@@ -121,6 +121,14 @@ class PageStore:
                 return False
         return True
 
+    @property
+    def capacity(self) -> int:
+        """The most tokens that a sequence can have without new pages."""
+        if self.pool is None:
+            return 0
+        room = self.pool.table.shape[1] * PAGE_SIZE
+        return min(room, self.options_on(self.pool.table.device).max_model_len or room)
+
     def commit(self, total: int) -> None:
         self.length, self.step = total, None
 

@@ -65,9 +65,41 @@ BATCHING_CONFIG = Name(
     ("page_size", "num_blocks", "num_sectors", "max_batch_tokens", "max_memory_percent"),
 )
 
+_SAMPLE = Name(
+    "generation.utils",
+    "GenerationMixin._sample",
+    ("input_ids", "logits_processor", "stopping_criteria", "generation_config", "streamer"),
+)
+_PREFILL = Name(
+    "generation.utils",
+    "GenerationMixin._prefill",
+    ("input_ids", "generation_config", "model_kwargs", "is_first_iteration"),
+)
+_PREPARE_INPUTS = Name(
+    "generation.utils", "GenerationMixin.prepare_inputs_for_generation", ("next_sequence_length",)
+)
+_UPDATE_INPUTS = Name(
+    "generation.utils",
+    "GenerationMixin._update_model_kwargs_for_generation",
+    ("outputs", "model_kwargs", "is_encoder_decoder"),
+)
+_GOES_ON = Name("generation.utils", "GenerationMixin._has_unfinished_sequences")
+_DECODER_RESULT = Name("generation.utils", "GenerateDecoderOnlyOutput")
+_ENCODER_DECODER_RESULT = Name("generation.utils", "GenerateEncoderDecoderOutput")
+
 FOR_KV_CACHE = (_FULL_LAYER, _SLIDING_LAYER)
 FOR_PAGING = (*FOR_KV_CACHE, _PREPARE_CACHE)
 FOR_MIN_LENGTH = (_GET_PROCESSORS,)
+LOOP_PARTS = (_SAMPLE, _PREPARE_INPUTS, _UPDATE_INPUTS, _GOES_ON)
+"""The methods that our loop does not call for each token."""
+_WHISPERS_INPUTS = Name(
+    "models.whisper.modeling_whisper",
+    "WhisperForConditionalGeneration.prepare_inputs_for_generation",
+    ("input_ids", "attention_mask"),
+)
+_LIKE_STOCK = (_WHISPERS_INPUTS,)
+"""Overrides that add only positions, and those count up by one for each token like any others."""
+FOR_LOOP = (*LOOP_PARTS, _PREFILL, _DECODER_RESULT, _ENCODER_DECODER_RESULT)
 FOR_BATCHING = (_PACKED_CACHE, _PROBING_CACHE, _ALLOCATOR, BATCHING_CONFIG)
 
 # Base classes must exist even where the feature is off.
@@ -108,6 +140,9 @@ class GenerationOverrides:
         """The cache to use in place of the one that `generate()` has made."""
         raise NotImplementedError
 
+    def before_search(self, generation_config: Any) -> None:
+        raise NotImplementedError
+
     def replace_processor(self, processor: Any) -> Any:
         raise NotImplementedError
 
@@ -126,7 +161,58 @@ class GenerationOverrides:
 
     def _get_logits_processor(self, *args: Any, **kwargs: Any) -> Any:
         processors = self._original("_get_logits_processor")(*args, **kwargs)
+        self.before_search(args[0] if args else kwargs["generation_config"])
         return type(processors)(map(self.replace_processor, processors))
+
+
+@functools.cache
+def divert_loop(diversion: Callable[..., Any]) -> None:
+    """Has `generate()` call `diversion(loop, model, ...)` in place of its loop, `loop(model, ...)`.
+
+    `generate()` looks the loop up on the model's class, so no attribute of a model can do this.
+    """
+    if (loop := _SAMPLE.find()) is not None:
+
+        @functools.wraps(loop)
+        def diverted(model: Any, /, *args: Any, **kwargs: Any) -> Any:
+            return diversion(loop, model, *args, **kwargs)
+
+        transformers.GenerationMixin._sample = diverted  # type: ignore[method-assign]
+
+
+def is_stock(part: Name, method: Any) -> bool:
+    """Whether a model's method does what this one of `LOOP_PARTS` does."""
+    like = (name for name in _LIKE_STOCK if name.path == getattr(method, "__qualname__", None))
+    return any(method is name.find() for name in (part, *like))
+
+
+def options_of_loop(generation_config: Any) -> set[str]:
+    """The options that are set, among those that transformers' loop reads."""
+    read = inspect.unwrap(_SAMPLE.find()).__code__.co_names
+    given = vars(generation_config)
+    return {name for name in read if name[0] != "_" and given.get(name) not in (None, False)}
+
+
+def pad_token(generation_config: Any) -> int | None:
+    token = generation_config._pad_token_tensor
+    return None if token is None else int(token)
+
+
+def prefill(model: Any, ids: Tensor, generation_config: Any, model_kwargs: dict[str, Any]) -> Any:
+    is_first = not generation_config.is_assistant
+    return model._prefill(ids, generation_config, model_kwargs, is_first_iteration=is_first)
+
+
+def after_one_token(model: Any, outputs: Any, model_kwargs: dict[str, Any]) -> dict[str, Any]:
+    """What `generate()` keeps of a model's arguments, after a call that gave `outputs`."""
+    has_encoder = model.config.is_encoder_decoder
+    update = model._update_model_kwargs_for_generation
+    return dict(update(outputs, dict(model_kwargs), is_encoder_decoder=has_encoder))
+
+
+def result_of_loop(model: Any, **fields: Any) -> Any:
+    kind = _ENCODER_DECODER_RESULT if model.config.is_encoder_decoder else _DECODER_RESULT
+    return kind.find()(**fields)
 
 
 def is_probing_cache(cache: object) -> bool:
@@ -175,49 +261,3 @@ def packed_batch(kwargs: dict[str, Any]) -> PackedBatch | str:
         )
     except (AttributeError, KeyError) as error:
         return f"transformers {transformers.__version__} changed its scheduler ({error!r})"
-
-
-_CONVERSIONS = Name("conversion_mapping", "get_model_conversion_mapping", ("model",))
-_RENAMING = Name("core_model_loading", "WeightRenaming")
-_CONVERTER = Name("core_model_loading", "WeightConverter")
-_RENAME = Name("core_model_loading", "rename_source_key", ("weight_renamings", "weight_converters"))
-_REVERT = Name("core_model_loading", "revert_weight_conversion", ("model", "state_dict"))
-FOR_LOADING = (_CONVERSIONS, _RENAMING, _CONVERTER, _RENAME)
-FOR_EXPORTING = (_REVERT,)
-
-
-def _insist_on(names: Iterable[Name], feature: str) -> None:
-    """For a feature whose work transformers cannot do in our place."""
-    if (reason := lacking(names)) is not None:
-        raise ImportError(f"{feature} cannot run: {reason}. It works with transformers 5.27")
-
-
-def checkpoint_renamer(model: Any) -> Callable[[str], tuple[str, bool]]:
-    """For a tensor's name in a file: its name in the model, and whether it is merged or split."""
-    _insist_on(FOR_LOADING, "qcompile.load")
-    conversions, renaming, converter, rename_key = (name.find() for name in FOR_LOADING)
-    transforms, state = conversions(model), model.state_dict()
-    renamings = [each for each in transforms if isinstance(each, renaming)]
-    converters = [each for each in transforms if isinstance(each, converter)]
-
-    def rename(key: str) -> tuple[str, bool]:
-        name, pattern = rename_key(key, renamings, converters, model.base_model_prefix, state)
-        return (key, False) if name not in state and key in state else (name, pattern is not None)
-
-    return rename
-
-
-def as_published(model: Any, state: dict[str, Tensor]) -> dict[str, Tensor]:
-    """A model's tensors, named and divided as in the checkpoints of its architecture."""
-    _insist_on(FOR_EXPORTING, 'qcompile.save(format="compressed-tensors")')
-    return dict(_REVERT.find()(model, state))
-
-
-def saves_only_adapters(model: Any) -> bool:
-    """Whether `save_pretrained` leaves the model's own weights out, as after `add_adapter`."""
-    return bool(getattr(model, "_hf_peft_config_loaded", False))
-
-
-def mark_initialized(module: torch.nn.Module) -> None:
-    """A model that is built around a module without this mark gives it random weights."""
-    vars(module)["_is_hf_initialized"] = True

@@ -20,6 +20,7 @@ from .calibrated import Calibration, calibrations
 from .notes import set_note
 from .polling import Polled, Seal, picker, poll
 from .progress import with_progress
+from .recording import BoundCall, recorded_calls
 from .records import Record, clock
 from .roles import roles_of
 from .store import fold
@@ -52,7 +53,7 @@ class _Binding:
         self.constants: list[Any] = []
         self.calibrations = calibrations
         places = [record.planner.places[i] for i in record.plan.folds]
-        self._folded = sorted({place.weight for place in places if place.weight is not None})
+        self.folded = sorted({place.weight for place in places if place.weight is not None})
         self._sealed: tuple[Seal, list[Any]] | None = None
         self.references: list[Any] = []
 
@@ -78,7 +79,7 @@ class _Binding:
         """`is_first` is false for any later weights of a graph, which are an update."""
         planner, plan = self.record.planner, self.record.plan
         self.release()
-        polled = poll(weights, aliases, self._folded)
+        polled = poll(weights, aliases, self.folded)
         entries = []
         for index in with_progress(self._unpacked(polled)) if is_first else plan.folds:
             place, kernel = planner.places[index], plan.routes[index].kernel
@@ -154,7 +155,14 @@ class Binder:
         binding.record.last_call = next(clock)
         if (lowered := binding.record.plan.lowered) is None:
             return self._as_written(*args)
-        return self._audit(inputs, weights) if auditing.get() else lowered.run(*inputs, *arguments)
+        if auditing.get():
+            return self._audit(inputs, weights)
+        outputs = lowered.run(*inputs, *arguments)
+        if (calls := recorded_calls.get()) is not None:
+            now = functools.partial(binding.arguments, weights, storages)
+            packed = [weights[position] for position in binding.folded]
+            calls.append(BoundCall(lowered, inputs, arguments, outputs, now, packed))
+        return outputs
 
     def _audit(self, inputs: Sequence[Any], weights: Sequence[Tensor]) -> Any:
         with LOCK:

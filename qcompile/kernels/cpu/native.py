@@ -20,6 +20,10 @@ def targets() -> dict[str, Any]:
     return dict(module().targets())
 
 
+def fastest() -> Any:
+    return next(iter(targets().values()))
+
+
 def describe_cpu(isa_cap: str | None) -> Device:
     try:
         return Device("cpu", instruction_sets=tuple(targets()), isa_cap=isa_cap)

@@ -27,6 +27,14 @@ timings: ContextVar[list[Timing] | None] = ContextVar("timings", default=None)
 _CPU = torch.device("cpu")
 
 
+class _Thread(threading.local):
+    def __init__(self) -> None:
+        self.is_main = threading.current_thread() is threading.main_thread()
+
+
+_thread = _Thread()
+
+
 class NativeProvider:
     def __init__(self, target: Any) -> None:
         self._target = target
@@ -69,10 +77,9 @@ class _Executable:
             tensors[i] = laid_out(tensors[i], value, symbols)
         allocators = self._allocators(*map(symbols.__getitem__, self._sizing))
         outputs = [allocators[kind]() for kind in self._outputs]
-        is_main_thread = threading.get_ident() == threading.main_thread().ident
         seconds = self._execute(
             symbols, [*map(address, (*outputs, *tensors, *weights))], resolved,
-            torch.get_num_threads(), is_main_thread, log is not None,
+            torch.get_num_threads(), _thread.is_main, log is not None,
         )  # fmt: skip
         if seconds is None:
             return REFERENCE.load(self._program)(constants)(symbols, inputs, weights)

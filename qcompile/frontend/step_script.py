@@ -1,0 +1,146 @@
+"""Divides what a graph needs into what changes from token to token, and what does not.
+
+A whole graph's facts are all that it assumes, and its script is all that a call of it does. So the
+call can be repeated without either, if the facts that cannot have changed are the only ones left
+out, and the script writes to nothing but objects that the loop owns.
+"""
+
+import functools
+from collections.abc import Callable, Collection, Iterable
+from typing import Any
+
+from transformers import PreTrainedConfig
+
+from ..facts.checking import Fact, checker, known_from
+from ..facts.expressions import (
+    ARGS,
+    KWARGS,
+    ROOTS,
+    Expression,
+    Function,
+    Known,
+    evaluate,
+    in_order,
+    substitute,
+)
+from ..facts.scripts import Script
+from ..facts.snapshot import Snapshot
+from ..kernels.cpu import native
+from ..serving.origins import is_from_a_library
+
+_COUNTS = ("logits_to_keep", "length", "total", "new")
+"""With the growing tensors, all that differs between steps. The last three are the cache's."""
+_TRUE_OF_EACH_STEP = ("type", "tensor_kind", "distinct")
+
+
+class StepScript:
+    """Of one graph, while `snapshot` holds. A *frame* is the traced function and its arguments."""
+
+    def __init__(
+        self, snapshot: Snapshot, script: Script, growing: Collection[str], frame: tuple[Any, ...]
+    ) -> None:
+        """`growing` names the keywords that get a new contiguous matrix for each step."""
+        (call,) = (step for step in script.steps if step.operation == "graph")
+        self._writes = [x for x in script.steps if x is not call and not _is_new(x.operands[0])]
+        self._results = _reached(in_order(self._writes), lambda x: x is call or _is_new(x))
+        items = in_order([*(fact.question for fact in snapshot.remaining), *call.operands])
+        given = _reached(items, lambda x: x is ARGS or x is KWARGS)
+        varying = _reached(items, lambda x: x in given and _reads(x, (*growing, *_COUNTS)))
+        quick = _without_calls(items, {x for x in varying if _reads(x, growing)})
+        inputs = {i: x for i, x in enumerate(call.operands) if type(x) is Expression}
+
+        self.places = [place for place, item in inputs.items() if item in given]
+        """Those of the graph's inputs that come from the call's arguments."""
+        self.given_inputs = _fetching(
+            [substitute(inputs[place], quick) for place in self.places],
+            [
+                Fact(substitute(question, quick), answer)
+                for question, answer in snapshot.remaining
+                if question in varying and question.operation not in _TRUE_OF_EACH_STEP
+            ],
+        )
+        """Takes a frame. Gives None if the graph does not fit its sizes."""
+
+        self._sweep, self.configs = _sweep_but_for_configs(snapshot)
+        swept, known = set(map(id, self._sweep() or ())), known_from(*frame)
+        own = [item for item in inputs.values() if item not in given]
+        unswept = [item for item in own if id(evaluate(item, known)) not in swept]
+        self._unswept = _fetching(unswept, []) if unswept else None
+        self.has_other_facts = checker([x for x in snapshot.remaining if x.question not in given])
+        """Takes a frame, and asks what the snapshot cannot settle, such as of a registry."""
+
+    def own_inputs(self, frame: tuple[Any, ...]) -> list[Any] | None:
+        """The model's tensors and its other inputs to the graph. None once it has changed."""
+        found: list[Any] | None = self._sweep()
+        return found if found is None or self._unswept is None else [*found, *self._unswept(*frame)]
+
+    def changes_only(self, step: object, frame: tuple[Any, ...]) -> bool:
+        """Whether each write is to `step`, or puts back the value that is there."""
+        known = known_from(*frame)
+
+        def is_harmless(write: Expression) -> bool:
+            target, name, value = write.operands
+            if (found := evaluate(target, known)) is step:
+                return True
+            if write.operation != "set_attribute" or write in self._results:
+                return False
+            return name in vars(found) and vars(found)[name] is evaluate(value, known)
+
+        return all(map(is_harmless, self._writes))
+
+
+def _is_new(item: Any) -> bool:
+    return type(item) is Expression and item.operation == "new"
+
+
+def _sweep_but_for_configs(snapshot: Snapshot) -> tuple[Callable[[], Any], list[Any]]:
+    """transformers runs Python for each read of a config. Its dicts tell the same far sooner."""
+    attributes, configs = [], {}
+    for start in range(0, len(snapshot.attributes), 3):
+        owner = (row := snapshot.attributes[start : start + 3])[0]
+        if isinstance(owner, PreTrainedConfig) and is_from_a_library(type(owner)):
+            configs[id(owner)] = owner
+        else:
+            attributes += row
+    rows = snapshot.types, snapshot.namespaces, attributes, snapshot.lists, snapshot.dicts
+    versions = bytearray(8 * len(snapshot.dicts) // 3)
+    return functools.partial(native.module().sweep, *rows, snapshot.tensors, versions), [
+        *configs.values()
+    ]
+
+
+def _reads(item: Expression, names: Collection[str]) -> bool:
+    is_read = item.operation in ("attribute", "own_attribute", "item", "dict_item")
+    return is_read and type(item.operands[1]) is str and item.operands[1] in names
+
+
+def _reached(items: list[Expression], is_start: Callable[[Expression], bool]) -> set[Expression]:
+    found: set[Expression] = set()
+    for item in items:
+        if is_start(item) or any(type(x) is Expression and x in found for x in item.operands):
+            found.add(item)
+    return found
+
+
+def _without_calls(items: list[Expression], matrices: set[Expression]) -> Known:
+    """Reads sizes, and the strides of contiguous matrices, from `shape`."""
+    replaced: Known = {}
+    for item in items:
+        if item.operation == "size" or (
+            item.operation == "stride" and item.operands[0] in matrices
+        ):
+            tensor, dim = item.operands
+            shape = Expression("attribute", tensor, "shape")
+            if item.operation == "size":
+                replaced[item] = Expression("item", shape, dim)
+            else:
+                replaced[item] = Expression("item", shape, 1) if dim == 0 else 1
+    return replaced
+
+
+def _fetching(items: list[Any], conditions: Iterable[Fact]) -> Callable[..., Any]:
+    function = Function(ROOTS)
+    for question, answer in conditions:
+        function.add(f"if {function.name(question)} != {function.name(answer)}: return None")
+    function.add(f"return [{', '.join(list(map(function.name, items)))}]")
+    return function.returning(None)

@@ -1,0 +1,1 @@
+"""Our loop for greedy search and sampling, which `generate()` runs in place of transformers'."""
