@@ -29,6 +29,11 @@ def is_adapted(module: nn.Module) -> bool:
     return (type(module).__module__, type(module).__name__) in _LAYERS and _ACTIVE in vars(module)
 
 
+def is_in_adapter(path: str) -> bool:
+    """Whether a module or a weight is one of LoRA's own, which stay in float."""
+    return "lora_" in path
+
+
 def is_peft_wrapper(module: nn.Module) -> bool:
     """Its `forward` reads the active adapter's settings by name, and calls the real model."""
     peft: Any = sys.modules.get("peft")

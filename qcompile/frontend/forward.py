@@ -23,7 +23,7 @@ from ..torch_internals.dynamo import (
 )
 from ..torch_internals.steering import steered_by
 from ..weights.notes import set_note
-from .adapters import remove_twin
+from .adapters import is_in_adapter, remove_twin
 from .allowance import Call
 from .choosing import CallGuide, Chooser
 from .parts import Caller, LayerCaller, NeedsWholeCache, Parts, has_part, in_parts
@@ -205,7 +205,7 @@ class CompiledForward(StandIn):
         inside = set(chooser.subject(call).modules())
         for path, part in self.root.named_modules():
             is_bare = part in inside and not (is_compiled(part) or has_part(part))
-            if is_bare and has_matrices(part) and is_torchs_own(part):
+            if is_bare and has_matrices(part) and is_torchs_own(part) and not is_in_adapter(path):
                 CompiledForward(part, self.root, self.config, path).install(as_method=True)
 
     def on_graph_limit(self) -> None:

@@ -22,6 +22,7 @@ from ..torch_internals.modules import innermost_mode, outside_innermost_mode
 from ..torch_internals.steering import with_open_rows
 from ..torch_internals.writes import replaying
 from ..weights.store import model_tensors
+from .adapters import is_in_adapter
 
 Backend = Callable[[GraphModule, list[Any]], Callable[..., Any]]
 
@@ -67,7 +68,7 @@ class LayerGraphs:
         """Whether it is the model's. A hook's probe is not, and an adapter stays in float."""
         if (storage := weight.untyped_storage()) not in self._is_own:
             named = model_tensors(self._model())
-            own = {x.untyped_storage(): "lora_" not in name for name, x in named}
+            own = {x.untyped_storage(): not is_in_adapter(name) for name, x in named}
             self._is_own.update({storage: False} | own)
         return self._is_own[storage]
 
