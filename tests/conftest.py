@@ -34,3 +34,11 @@ def each_isa(request, monkeypatch):
     forget_kernels()
     yield
     forget_kernels()
+
+
+@pytest.fixture
+def threads():
+    """Sets torch's count of threads, until the test ends."""
+    before = torch.get_num_threads()
+    yield torch.set_num_threads
+    torch.set_num_threads(before)

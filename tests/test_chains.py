@@ -17,13 +17,6 @@ PASTS = torch.tensor([503, 0, 250], dtype=torch.int32)
 """Two of the chains cross from one chunk of keys into the next."""
 
 
-@pytest.fixture
-def threads():
-    before = torch.get_num_threads()
-    yield torch.set_num_threads
-    torch.set_num_threads(before)
-
-
 def cache_with(dtype, keys, values):
     """Shuffled pages that were used before."""
     sequences, heads, tokens, size = keys.shape

@@ -24,17 +24,18 @@ class PrefillAttention {
         softmax_(job.step.soft_cap) {}
 
   void run() {
-    // With few heads, tasks take turns at one head's blocks, which also evens out a causal mask.
     const Team& team = job_.frame.team;
-    const Index units = job_.units(), blocks = ceil_div(job_.rows, kBlock);
-    const Index parts = team.size == 1 ? 1 : std::min(ceil_div(4 * team.size, units), blocks);
+    const Index units = job_.units(), parts = parts_of_a_head();
+    // With few heads, tasks take turns at one head's blocks, which also evens out a causal mask.
+    const Index size = std::min(round_up(ceil_div(job_.rows, parts), kTileRows), kBlock),
+                blocks = ceil_div(job_.rows, size);
     team.deal(units * parts, [&](Index task) {
       const Index unit = task / parts;
       if (job_.frame.watchdog.is_set()) return;
       for (Index block = task % parts; block < blocks && !job_.frame.is_interrupted();
            block += parts) {
         const Range rows =
-            job_.wanted_part(unit, {block * kBlock, std::min((block + 1) * kBlock, job_.rows)});
+            job_.wanted_part(unit, {block * size, std::min((block + 1) * size, job_.rows)});
         if (rows.size() == 0) continue;
         attend(unit, rows);
       }
@@ -48,6 +49,21 @@ class PrefillAttention {
   // A bit for each tile of a block.
   using Tiles = std::uint32_t;
   static_assert(kBlock / kTileRows <= 32);
+
+  // Among how many tasks to divide a head's rows. Each of them packs the head.
+  Index parts_of_a_head() const {
+    const Index threads = job_.frame.team.size;
+    const auto cost = [&](Index parts) {
+      // Packing takes as long as this many rows. Threads differ in speed, so count half a task
+      // more.
+      constexpr Index kPacking = 12;
+      return (2 * ceil_div(job_.units() * parts, threads) + 1) *
+             (round_up(ceil_div(job_.rows, parts), kTileRows) + kPacking);
+    };
+    Index best = 1;
+    for (Index parts = 2; parts <= threads; ++parts) best = cost(parts) < cost(best) ? parts : best;
+    return best;
+  }
 
   void attend(Index unit, Range rows) {
     typename Job::Query queries[kBlock];

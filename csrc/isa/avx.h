@@ -34,6 +34,15 @@ QCOMPILE_INLINE void store_bytes(void* to, Ints x) {
   const __m128i shorts = narrow(__m256i(x & 0xff));
   write(to, _mm_cvtsi128_si64(_mm_packus_epi16(shorts, shorts)));
 }
+
+// Narrowing four vectors at once takes as many instructions as one. The values must fit in int8.
+#define QCOMPILE_HAS_FOUR_WAY_NARROWING
+QCOMPILE_INLINE Ints narrow_to_bytes(Ints a, Ints b, Ints c, Ints d) {
+  const __m256i bytes = _mm256_packs_epi16(_mm256_packs_epi32(__m256i(a), __m256i(b)),
+                                           _mm256_packs_epi32(__m256i(c), __m256i(d)));
+  return Ints(_mm256_permutevar8x32_epi32(bytes, __m256i(Ints{0, 4, 1, 5, 2, 6, 3, 7})));
+}
+
 QCOMPILE_INLINE void store_shorts(void* to, Words x) { write(to, narrow(__m256i(x))); }
 
 #define QCOMPILE_HAS_FLOAT16

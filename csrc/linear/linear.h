@@ -9,7 +9,8 @@ namespace qcompile {
 namespace {
 
 // Into how many parts to cut the tokens; the threads of a part split the columns. Threads that
-// share tokens each round them, and threads that share columns each read them.
+// share tokens each round them, and threads that share columns each read them. Threads that
+// the parts leave over have no columns of their own, and only help the others.
 int token_parts(Index tokens, Index columns, int threads) {
   // Rounding a token takes as long as 96 columns, and reading a column as long as 12 tokens.
   const auto cost = [&](int parts) {
@@ -17,7 +18,7 @@ int token_parts(Index tokens, Index columns, int threads) {
   };
   int best = 1;
   for (int parts = 2; parts <= threads && parts * kTileRows <= tokens; ++parts) {
-    if (threads % parts == 0 && cost(parts) < cost(best)) best = parts;
+    if (cost(parts) < cost(best)) best = parts;
   }
   return best;
 }

@@ -97,8 +97,16 @@ QCOMPILE_INLINE void store_left(char* to, Ints codes) {
 // Rounds the left operand of a product.
 QCOMPILE_INLINE void round_left(const float* from, Index size, float step, char* codes) {
   const float inverse = 1.f / step;
-  for (Index i = 0; i < size; i += kLanes)
-    store_left(codes + i, round_to_ints(read<Floats>(from + i) * inverse));
+  const auto rounded = [&](Index i) { return round_to_ints(read<Floats>(from + i) * inverse); };
+  Index i = 0;
+#ifdef QCOMPILE_HAS_FOUR_WAY_NARROWING
+  for (; i + 4 * kLanes <= size; i += 4 * kLanes) {
+    const Ints bytes = narrow_to_bytes(rounded(i), rounded(i + kLanes), rounded(i + 2 * kLanes),
+                                       rounded(i + 3 * kLanes));
+    write(codes + i, kUnsignedLeft ? Words(bytes) ^ 0x80808080 : Words(bytes));
+  }
+#endif
+  for (; i < size; i += kLanes) store_left(codes + i, rounded(i));
 }
 
 // What rounding leaves is at most half a step, so it fills a second row in steps this much finer.
