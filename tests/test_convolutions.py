@@ -9,6 +9,7 @@ from torch import nn
 
 import qcompile
 from qcompile.export.operators import program as operator
+from qcompile.kernels.cpu.provider import NativeProvider
 from qcompile.program.provider import REFERENCE
 
 
@@ -127,6 +128,17 @@ def test_strides_padding_and_dilation_give_eagers_results(options, tolerance):
         assert_alike(compiled(model, **options)(x), model(x), tolerance)
         assert kinds_of_step(model).count("Convolution") == (0 if options else len(model.layers))
         assert not calls_as_written(model)
+
+
+@pytest.mark.parametrize("scheme", ["dynamic", "none"])
+def test_overlapping_patches_are_rounded_as_in_the_reference(scheme, each_isa, monkeypatch):
+    settings = (3, 1, 1), ((5, 1), 1, (9, 0), 3), (3, 2, 1), (2, 1, 1), ((1, 7), 1, 3, 2)
+    model = branches(*(nn.Conv2d(64, 40, *numbers) for numbers in settings), channels=64)
+    fast, x = compiled(model, activation_scheme=scheme), torch.randn(3, 3, 9, 11)
+    results = fast(x)
+    monkeypatch.setattr(NativeProvider, "load", lambda _, program: REFERENCE.load(program))
+    torch.compiler.reset()
+    assert_alike(results, fast(x), 3e-4)
 
 
 def test_depthwise_grouped_and_thin_layers_run_in_float_inside_the_program():

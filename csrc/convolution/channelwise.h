@@ -28,7 +28,8 @@ class TapList {
 
   void find(Index token) {
     Tap* next = taps_;
-    patches_.for_each_tap(token, [&](Index number, Row pixel) { *next++ = {number, pixel}; });
+    patches_.for_each_tap(token,
+                          [&](Index number, Row pixel, Index) { *next++ = {number, pixel}; });
     count_ = next - taps_;
   }
 

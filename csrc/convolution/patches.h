@@ -19,13 +19,30 @@ class PatchReader {
 
   Index taps() const { return rows_.count * columns_.count; }
 
-  // Calls `body(tap, pixel)` for each tap that is not on the padding.
+  Index channels() const { return input_.shape[3]; }
+
+  // Whether a pixel is read more than twice, on average.
+  bool overlap() const { return taps() > 2 * rows_.stride * columns_.stride; }
+
+  // How many pixels lie from a patch's first to its last, row after row.
+  Index reach() const {
+    const auto span = [](const Taps& taps, Index size) {
+      return std::min((taps.count - 1) * taps.dilation + 1, size);
+    };
+    return (span(rows_, input_.shape[1]) - 1) * input_.shape[2] + span(columns_, input_.shape[2]);
+  }
+
+  // Calls `body(tap, pixel, its number in the image)` for each tap that is not on the padding.
   template <class Body>
   QCOMPILE_INLINE void for_each_tap(Index token, Body body) const {
     const Corner corner = corner_of(token);
     for (Index i = 0; i < rows_.count; ++i) {
-      if (char* const row = row_at(corner, i))
-        for_each_in_row(corner, row, [&](Index j, Row x) { body(i * columns_.count + j, x); });
+      char* const row = row_at(corner, i);
+      if (!row) continue;
+      const Index first = (corner.row + i * rows_.dilation) * input_.shape[2] + corner.column;
+      for_each_in_row(corner, row, [&](Index j, Row x) {
+        body(i * columns_.count + j, x, first + j * columns_.dilation);
+      });
     }
   }
 

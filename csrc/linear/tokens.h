@@ -1,7 +1,7 @@
 // The input of a linear step: norm, rotation and rounding in one pass over each row.
 #pragma once
 
-#include "convolution/patches.h"
+#include "convolution/rotated_pixels.h"
 #include "linear/grouped_panels.h"
 #include "linear/int8_panels.h"
 #include "linear/matrix_sums.h"
@@ -86,6 +86,8 @@ class QuantizedTokens {
     });
     if (step.norm) normalize_.emplace(*step.norm, step.inputs, frame, workspace);
     if (step.patches) patches_.emplace(*step.patches, step.input, frame);
+    if (patches_ && !grouped && version_count_ == 1 && shared_ && RotatedPixels::suits(*patches_))
+      pixels_.emplace(*patches_, workspace);
   }
 
   void quantize(Range range, bool store_normed) {
@@ -94,9 +96,7 @@ class QuantizedTokens {
     Index row = 0;
     for (Index t = 0; t < range.size(); ++t) {
       if (t + 2 < range.size()) prefetch_token(wanted[range.begin + t + 2], store_normed);
-      const float* values = read_token(wanted[range.begin + t], store_normed);
-      bool wide = false;
-      for (Index v = 0; v < version_count_; ++v) wide |= round(values, versions_[v], t, row).wide;
+      const bool wide = round_versions(wanted[range.begin + t], store_normed, t, row);
       const Index rows = row_counts[t] = wide ? 2 : 1;
       if (t == 0 || groups[group_count - 1].rows + rows > kTileRows)
         groups[group_count++] = {{t, t}, row, 0};
@@ -137,7 +137,7 @@ class QuantizedTokens {
 
   // Gives `depth` floats.
   const float* read_token(Index token, bool store_normed) const {
-    if (patches_) return patches_->read(token, {0, frame_[step_.input].shape[3]}, depth, values_);
+    if (patches_) return patches_->read(token, {0, patches_->channels()}, depth, values_);
     const Row input = frame_.row(step_.input, token);
     if (!normalize_ && input.type == Type::float32 && input.size == depth)
       return reinterpret_cast<const float*>(input.data);
@@ -145,6 +145,19 @@ class QuantizedTokens {
     if (normalize_) (*normalize_)(values_);
     if (store_normed) frame_.row(*step_.normed, token).copy_from(values_);
     return values_;
+  }
+
+  // Returns whether the token is wide.
+  bool round_versions(Index source, bool store_normed, Index token, Index row) const {
+    if (pixels_) {
+      const auto runs = [&](auto body) { pixels_->for_each_run(body); };
+      char* const to = shared_->codes + row * stride;
+      return (shared_->tokens[token] = round_rotated(pixels_->select(source), runs, to)).wide;
+    }
+    const float* values = read_token(source, store_normed);
+    bool wide = false;
+    for (Index v = 0; v < version_count_; ++v) wide |= round(values, versions_[v], token, row).wide;
+    return wide;
   }
 
   Token round(const float* values, const Version& version, Index token, Index row) const {
@@ -157,11 +170,19 @@ class QuantizedTokens {
   }
 
   Token round_int8(const float* values, char* to) const {
-    const Spread spread = rotate(values, arranged_, depth);
+    const auto whole = [&](auto body) { body(arranged_, 0, depth); };
+    return round_rotated(rotate(values, arranged_, depth), whole, to);
+  }
+
+  // `runs` calls its argument with each run of the values, its place and its length.
+  template <class Runs>
+  QCOMPILE_INLINE Token round_rotated(Spread spread, Runs runs, char* to) const {
     const float step = step_for(spread.peak, Int8::kLargest);
     const bool wide = !(spread.peak < step_.wide_peak * std::sqrt(spread.mean_square));
-    round_left(arranged_, depth, step, to);
-    if (wide) round_remainder(arranged_, depth, step, to + stride);
+    runs([&](const float* values, Index first, Index count) {
+      round_left(values, count, step, to + first);
+      if (wide) round_remainder(values, count, step, to + stride + first);
+    });
     return {step, wide};
   }
 
@@ -207,6 +228,7 @@ class QuantizedTokens {
   const Version* shared_ = nullptr;
   std::optional<Normalizer> normalize_;
   std::optional<PatchReader> patches_;
+  std::optional<RotatedPixels> pixels_;
 };
 
 }  // namespace
