@@ -14,6 +14,7 @@ from .parsing import Parser, one_of
 
 DEVICE_TYPES = ("cpu", "cuda", "xla", "xpu")
 INSTRUCTION_SETS = (
+    "amx",
     "avx512_bf16",
     "avx512_vnni",
     "avx_vnni",
