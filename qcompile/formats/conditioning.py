@@ -132,12 +132,8 @@ def _least_unevenness(out_features: int, in_features: int, rounds_finely: bool) 
     """From where a balance is worth its time. A sample of equal columns has about 1.16.
 
     A balanced layer cannot share its rounded input with others, which costs a small layer most.
-    One that narrows is seldom among such others.
     """
-    if not rounds_finely:
-        return 4
-    cost = 2**15 if in_features > 2 * out_features else 2**17
-    return min(1.3 + cost / (out_features * in_features), 4)
+    return min(1.2 + 2**14 / (out_features * in_features), 4) if rounds_finely else 4
 
 
 def _make_unit_rows(rows: Tensor, least: float = 1e-300) -> Tensor:
