@@ -1,7 +1,7 @@
 """Our own decoding loop gives what transformers' gives, and leaves to it what it does not know."""
 
 import sys
-import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import peft
 import pytest
@@ -189,7 +189,7 @@ def test_a_callbacks_change_to_the_model_counts_from_the_next_token(monkeypatch)
         assert sum(count for _, count, _ in log) > 9, name
 
 
-def test_another_threads_change_counts_from_the_next_pass(monkeypatch):
+def test_another_threads_update_counts_from_the_next_pass(monkeypatch):
     model, run = qcompile.compile(llama(num_hidden_layers=1), max_draft_tokens=0), Passes.run
     change = changes(model)["packed weight"]
 
@@ -197,9 +197,8 @@ def test_another_threads_change_counts_from_the_next_pass(monkeypatch):
         logits = run(self, ids)
         if self.done == 5:
             assert self.was_replayed
-            thread = threading.Thread(target=change)
-            thread.start()
-            thread.join()
+            with ThreadPoolExecutor(1) as other:
+                other.submit(change).result()
         return logits
 
     generate(model)
@@ -210,6 +209,21 @@ def test_another_threads_change_counts_from_the_next_pass(monkeypatch):
     streamer = Streamer(lambda count: count == 6 and change())
     with transformers_loop():
         assert_same(ours, generate(model, max_new_tokens=9, streamer=streamer, **EVERYTHING))
+
+
+def test_another_threads_change_of_structure_ends_the_replay(monkeypatch):
+    model, run = qcompile.compile(llama(num_hidden_layers=1), max_draft_tokens=0), Passes.run
+    seen = []
+
+    def paused(self, ids):
+        if self.done == 5:
+            with ThreadPoolExecutor(1) as other:
+                other.submit(model.register_forward_hook, lambda *_: seen.append(self.done))
+        return run(self, ids)
+
+    monkeypatch.setattr(Passes, "run", paused)
+    generate(model, max_new_tokens=50)
+    assert seen[0] <= 5 + 32
 
 
 def test_a_callback_may_switch_adapters_off():

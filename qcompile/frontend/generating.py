@@ -24,6 +24,7 @@ from .unchanged import Unchanged
 _LONGEST_MASKED_PROMPT = 8192
 """A mask grows with the square of this. Beyond it, a graph that needs none is worth its trace."""
 
+_DECODER_MASK = "decoder_attention_mask"
 _UNPAGED = "generate() runs on transformers' own cache"
 _UNPAGED_BATCH = "generate_batch() runs on transformers' own cache"
 _WITHOUT = {
@@ -182,6 +183,9 @@ class GeneratingForward(internals.GenerationOverrides, CompiledForward):
                 kwargs["attention_mask"] = _dense(mask.long())
             if (positions := kwargs.get("position_ids")) is not None and positions.dim() == 2:
                 kwargs["position_ids"] = _dense(positions.expand(batch, -1))
+        elif step.total > step.new and self._lacks_decoder_mask(step, kwargs):
+            # Without one, transformers treats a single token otherwise than a chain of guesses.
+            kwargs[_DECODER_MASK] = step.lengths.new_ones(len(step.lengths), step.total).long()
         return self.loop.recorder.run_step(super().run, dict(sorted(kwargs.items())))
 
     def _graph_for(self, kwargs: dict[str, Any], noted: Unchanged) -> Shortcut | None:
@@ -189,6 +193,10 @@ class GeneratingForward(internals.GenerationOverrides, CompiledForward):
         if (chooser := self._chooser()).surveys_each_call:
             noted.include(chooser.survey().is_current)
         return None if chooser.needs_python() else self._traced().find((), kwargs)
+
+    def _lacks_decoder_mask(self, step: Step, kwargs: dict[str, Any]) -> bool:
+        is_missing = kwargs.get(_DECODER_MASK) is None and self._can_add_mask(step)
+        return is_missing and _DECODER_MASK in self.__signature__.parameters
 
     def _can_add_mask(self, step: Step) -> bool:
         """A mask of ones lets calls with and without padding share a graph."""

@@ -8,7 +8,6 @@ from weakref import WeakKeyDictionary
 from torch import nn
 
 from ..facts.expressions import Inexpressible
-from ..facts.operations import READS
 from ..facts.snapshot import Snapshot
 from ..serving.cache import own_cache
 from ..serving.decoding.inputs import growing_names
@@ -82,9 +81,8 @@ class Recorder:
             self._scripts[snapshot] = script
         if isinstance(script, str):
             raise NoReplay(script)
-        for config in script.configs:
-            for table in (vars(config), *map(READS["class_namespace"], type(config).__mro__[:-1])):
-                surroundings.note_dict(table)
+        for table in script.assumed:
+            surroundings.note_dict(table)
         # Another thread may have changed something before it was noted.
         own = script.own_inputs(frame)
         if own is None or self._graph_for(kwargs, Unchanged()) is not shortcut:

@@ -22,8 +22,8 @@ from .shortcuts import Shortcut
 from .step_script import StepScript
 from .unchanged import Unchanged
 
-_CHECKS_PER_FULL_CHECK = 64
-"""Where no callback runs. A full check takes some 90 calls of Python."""
+_PASSES_PER_FULL_CHECK = 32
+"""Where no callback runs. A full check takes a tenth as long as a small model's pass."""
 
 
 class NoReplay(Exception):
@@ -83,7 +83,10 @@ class Replay:
         self._tensors = [x for x in self._own if isinstance(x, Tensor)]
         # While these are held, no other tensor can come to lie at the same address.
         self._storages = list(map(Tensor.untyped_storage, self._tensors))
-        self._addresses = list(map(address, self._tensors))
+        packed = set(map(id, self._call.packed))
+        self._unpacked = [x for x in self._tensors if id(x) not in packed]
+        self._unpacked_addresses = list(map(address, self._unpacked))
+        self._packed_addresses = list(map(address, self._call.packed))
         self._has_layouts = same_layouts(self._tensors)
         self._unwritten: Unwritten | None = None
 
@@ -94,31 +97,34 @@ class Replay:
         if calls := [name for names in outline.calls for name in names]:
             return f"{calls[0]} runs as written, and may give a token other bits in a chain"
         if self._has_callbacks:
-            packed = set(map(id, self._call.packed))
-            unwritten = Unwritten([x for x in self._tensors if id(x) not in packed])
+            unwritten = Unwritten(self._unpacked)
             if unwritten.is_exposed:
                 return "a callback could write to the weights unseen"
             self._unwritten = unwritten
         return None
 
     def is_current(self) -> bool:
-        own = self._script.own_inputs(self._frame) if self._surroundings else None
+        """Without callbacks only another thread can change the model, and at no particular token.
+
+        Then a pass looks only at the memory that it reads, and some passes at all the rest.
+        """
         self._checks += 1
-        is_due = self._has_callbacks or self._checks % _CHECKS_PER_FULL_CHECK == 0
+        period = 1 if self._has_callbacks else _PASSES_PER_FULL_CHECK
         return (
-            own is not None
-            and list(map(id, own)) == self._identities
-            and list(map(address, self._tensors)) == self._addresses
-            and self._has_layouts(*self._tensors)
-            and self._call.current_arguments() is self._call.arguments
+            self._call.current_arguments() is self._call.arguments
+            and list(map(address, self._unpacked)) == self._unpacked_addresses
             and self.store.pool is self._pool
-            and (not is_due or self._is_all_else_as_before())
+            and (self._checks % period > 0 or self._is_all_else_as_before())
         )
 
     def _is_all_else_as_before(self) -> bool:
-        """What is the thread's, the call's or a library's, and no part of the model."""
+        own = self._script.own_inputs(self._frame) if self._surroundings else None
         return (
-            self._script.has_other_facts(*self._frame)
+            own is not None
+            and list(map(id, own)) == self._identities
+            and list(map(address, self._call.packed)) == self._packed_addresses
+            and self._has_layouts(*self._tensors)
+            and self._script.has_other_facts(*self._frame)
             and may_call_directly()
             and modes() == self.graph.modes
             and not self.graph.is_dropped()

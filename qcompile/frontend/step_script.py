@@ -9,6 +9,7 @@ import functools
 from collections.abc import Callable, Collection, Iterable
 from typing import Any
 
+from torch import nn
 from transformers import PreTrainedConfig
 
 from ..facts.checking import Fact, checker, known_from
@@ -23,6 +24,7 @@ from ..facts.expressions import (
     in_order,
     substitute,
 )
+from ..facts.operations import READS
 from ..facts.scripts import Script
 from ..facts.snapshot import Snapshot
 from ..kernels.cpu import native
@@ -61,7 +63,8 @@ class StepScript:
         )
         """Takes a frame. Gives None if the graph does not fit its sizes."""
 
-        self._sweep, self.configs = _sweep_but_for_configs(snapshot)
+        self._sweep, self.assumed = _quick_sweep(snapshot)
+        """Dicts that the caller must see stay as they are."""
         swept, known = set(map(id, self._sweep() or ())), known_from(*frame)
         own = [item for item in inputs.values() if item not in given]
         unswept = [item for item in own if id(evaluate(item, known)) not in swept]
@@ -82,9 +85,11 @@ class StepScript:
             target, name, value = write.operands
             if (found := evaluate(target, known)) is step:
                 return True
-            if write.operation != "set_attribute" or write in self._results:
+            if write in self._results:
                 return False
-            return name in vars(found) and vars(found)[name] is evaluate(value, known)
+            table = vars(found) if write.operation == "set_attribute" else found
+            key = evaluate(name, known)
+            return key in table and table[key] is evaluate(value, known)
 
         return all(map(is_harmless, self._writes))
 
@@ -93,20 +98,39 @@ def _is_new(item: Any) -> bool:
     return type(item) is Expression and item.operation == "new"
 
 
-def _sweep_but_for_configs(snapshot: Snapshot) -> tuple[Callable[[], Any], list[Any]]:
-    """transformers runs Python for each read of a config. Its dicts tell the same far sooner."""
-    attributes, configs = [], {}
+def _quick_sweep(snapshot: Snapshot) -> tuple[Callable[[], Any], list[dict[str, Any]]]:
+    """Reads attributes from dicts, which is right while the dicts that it returns are unchanged.
+
+    A lookup is slow beside a dict's version, and transformers runs Python for each in a config.
+    """
+    attributes, namespaces = [], list(snapshot.namespaces)
+    entries: dict[int, list[Any]] = {}
+    assumed: dict[int, Any] = {}
     for start in range(0, len(snapshot.attributes), 3):
-        owner = (row := snapshot.attributes[start : start + 3])[0]
-        if isinstance(owner, PreTrainedConfig) and is_from_a_library(type(owner)):
-            configs[id(owner)] = owner
+        owner, name, value = row = snapshot.attributes[start : start + 3]
+        kind = type(owner)
+        if isinstance(owner, PreTrainedConfig) and is_from_a_library(kind):
+            assumed[id(owner)] = owner
+        elif isinstance(owner, nn.Module) and _is_in_own_dict(owner, name):
+            if id(owner) not in entries:
+                entries[id(owner)] = [vars(owner), None, []]
+                namespaces += owner, vars(owner)
+            entries[id(owner)][2] += name, value
         else:
             attributes += row
-    rows = snapshot.types, snapshot.namespaces, attributes, snapshot.lists, snapshot.dicts
-    versions = bytearray(8 * len(snapshot.dicts) // 3)
-    return functools.partial(native.module().sweep, *rows, snapshot.tensors, versions), [
-        *configs.values()
-    ]
+            continue
+        assumed.update((id(base), base) for base in kind.__mro__[:-1])
+    dicts = [*snapshot.dicts, *(item for row in entries.values() for item in row)]
+    rows = snapshot.types, namespaces, attributes, snapshot.lists, dicts, snapshot.tensors
+    sweep = functools.partial(native.module().sweep, *rows, bytearray(8 * len(dicts) // 3))
+    read = READS["class_namespace"]
+    return sweep, [read(x) if isinstance(x, type) else vars(x) for x in assumed.values()]
+
+
+def _is_in_own_dict(owner: object, name: str) -> bool:
+    kind = type(owner)
+    is_plain = kind.__getattribute__ is object.__getattribute__ and not hasattr(kind, name)
+    return is_plain and name in vars(owner)
 
 
 def _reads(item: Expression, names: Collection[str]) -> bool:

@@ -124,6 +124,15 @@ class _Recorder:
             return _StandIn(self, Expression("new", first))
         if function is utils.call_size:
             return _StandIn(self, Expression("size", *operands))
+        if function is utils.dict_keys_getitem:
+            return _StandIn(self, Expression("key_at", *operands))
+        if function is getattr(utils, "dict_getitem", dict.__getitem__):
+            return _StandIn(self, Expression("dict_item", *operands))
+        is_update = type(function) is Expression and function.operands[1:] == ("update",)
+        if is_update and [*map(type, args)] == [dict]:
+            for pair in args[0].items():
+                self._step("set_item", [function.operands[0], *map(self.operand, pair)])
+            return None
         raise Inexpressible(f"the call's result or its changes need {name or 'a method'}")
 
     def _step(self, operation: str, operands: list[Any]) -> _StandIn:
