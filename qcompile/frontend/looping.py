@@ -84,5 +84,5 @@ class Loop:
             guesser = Guesser(model, search, passes, self._experience, most)
         loop.decode(search, passes, guesser, chosen)
         self.note(_NO_REPLAY, passes.why_no_replay)
-        self.note(_NO_GUESSES, guesser and guesser.refusal)
+        self.note(_NO_GUESSES, None if guesser is None else guesser.refusal)
         return passes.cache

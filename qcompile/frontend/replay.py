@@ -63,6 +63,7 @@ class Replay:
     ) -> None:  # fmt: skip
         if isinstance(found := recording.found, str):
             raise NoReplay(found)
+        self.graph: Any
         self.graph, self._script, self._frame, self._step, self._surroundings = found[:5]
         self._cache, self._has_callbacks = recording.cache, has_callbacks
         self.store, self._pool = self._cache.store, self._cache.pool

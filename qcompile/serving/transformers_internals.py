@@ -177,7 +177,7 @@ def divert_loop(diversion: Callable[..., Any]) -> None:
         def diverted(model: Any, /, *args: Any, **kwargs: Any) -> Any:
             return diversion(loop, model, *args, **kwargs)
 
-        transformers.GenerationMixin._sample = diverted  # type: ignore[method-assign]
+        transformers.GenerationMixin._sample = diverted  # type: ignore[assignment]
 
 
 def is_stock(part: Name, method: Any) -> bool:

@@ -22,8 +22,10 @@ class Replay(Protocol):
     store: PageStore
     capacity: int
     """The most tokens that the cache can hold as it is."""
-    why_no_chain: str | None
-    """Why a token might get other logits in a chain than alone."""
+
+    @property
+    def why_no_chain(self) -> str | None:
+        """Why a token might get other logits in a chain than alone."""
 
     def is_current(self) -> bool:
         """Whether the model is as it was, so that the call would do the same."""

@@ -121,8 +121,9 @@ class Search:
 
     def _scores(self, logits: Tensor) -> Tensor:
         """Every stage gets tensors that it may keep, as in transformers' loop."""
-        scores = logits = logits.clone(memory_format=torch.contiguous_format)
-        sequences = self.sequences
+        logits = logits.clone(memory_format=torch.contiguous_format)
+        scores: Any = logits
+        sequences: Any = self.sequences
         for processor in self._processors:
             if (rule := rule_for(processor)) is None:
                 scores = LogitsProcessorList([processor])(sequences, scores)
