@@ -30,3 +30,13 @@ def join(weights: Iterable[Quantized], count: int) -> Quantized:
         first += len(weight.codes)
     assert whole is not None
     return whole
+
+
+def cleared(weight: Quantized, rows: Tensor) -> Quantized:
+    """With zeros for the values of the rows that a mask marks."""
+    factors = {name: getattr(weight, name) for name in ("scales", "minimums")}
+    parts = {name: x.masked_fill(rows[:, None], 0) for name, x in factors.items() if x is not None}
+    if (conditioning := weight.conditioning) is not None:
+        loadings = conditioning.loadings.masked_fill(rows[:, None], 0)
+        parts["conditioning"] = conditioning._replace(loadings=loadings)
+    return weight._replace(**parts)
