@@ -180,7 +180,21 @@ def tied(m):
     return m
 
 
+def read_cache(block, x, cache):
+    cache.update(x[:, None], x[:, None], block.index)
+    return x * len(cache.layers)
+
+
+def indexed(m):
+    for index, block in enumerate(m.blocks):
+        block.index = index
+    return m
+
+
 TANGLED = {
+    "a look into the cache": lambda: indexed(
+        stack(passing(lambda m, x: transformers.DynamicCache()), read_cache)
+    ),
     "a counter": lambda: stack(passing(lambda m, x: State(depth=0)), count),
     "a counter of the model's": lambda: stack(passing(lambda m, x: m.s), count, s=State(depth=0)),
     "a list": lambda: stack(passing(lambda m, x: []), append),

@@ -1,5 +1,6 @@
 """Rewrite rules as data, and the matcher that runs them."""
 
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -64,10 +65,12 @@ def matches(pattern: object, value: Any, so_far: Match) -> Iterator[Match]:
 
 def apply_rules(graph: Graph, rules: Sequence[Rule], effects: Effects) -> None:
     """Rewrites each node, in order, by the first rule that takes it."""
+    by_name: dict[str, list[Rule]] = defaultdict(list)
+    for rule in rules:
+        by_name[rule[0].name].append(rule)
     for node in list(graph.nodes):
-        name = call(node).name
-        for pattern, rewrite in rules:
-            found = matches(pattern, node, Match({}, ())) if name == pattern.name else ()
+        for pattern, rewrite in by_name[call(node).name]:
+            found = matches(pattern, node, Match({}, ()))
             if any(
                 _can_move(match, node, effects) and rewrite(node, **match.bound) for match in found
             ):

@@ -236,6 +236,7 @@ _ROWS: list[tuple[str, str, Callable[..., tuple[Any, ...]]]] = [
 ]  # fmt: skip
 _SPELLINGS = {word: (name, order) for name, words, order in _ROWS for word in words.split()}
 
+_UNREAD = None, None, None, None
 _NAMESPACES = (torch, torch.nn.functional, operator, torch.Tensor)
 VIEWS = frozenset({"reshape", "expand", "transpose", "slice", "getitem"})
 
@@ -287,7 +288,18 @@ def call(node: object) -> Call:
 
 
 def spelled_call(node: object) -> Call:
-    if not isinstance(node, Node) or (row := _SPELLINGS.get(spelling(node) or "")) is None:
+    """The passes ask this of each node dozens of times. Editing a node gives it new arguments."""
+    if not isinstance(node, Node):
+        return UNKNOWN
+    target, args, kwargs, found = node.meta.get("call", _UNREAD)
+    if args is not node.args or kwargs is not node.kwargs or target is not node.target:
+        node.meta["call"] = node.target, node.args, node.kwargs, (found := _read_call(node))
+    known: Call = found
+    return known
+
+
+def _read_call(node: Node) -> Call:
+    if (row := _SPELLINGS.get(spelling(node) or "")) is None:
         return UNKNOWN
     name, order = row
     if node.op == "call_method" and name == "where":

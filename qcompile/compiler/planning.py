@@ -84,6 +84,7 @@ class Planner:
         self.weights = weights
         """The positions of the inputs that the places refer to."""
         self._kernels = all_kernels()
+        self._routes: dict[tuple[Site, torch.device], Route] = {}
 
     def select(self, roles: Roles) -> list[Route]:
         places = range(len(self.places))
@@ -93,13 +94,15 @@ class Planner:
         place = self.places[index]
         if place.site is None or is_skipped:
             return Route(None, {ALL: place.left or SKIPPED})
-        config = self.config.for_device(place.device.type)
-        if index == 0:
-            check_kernel_names(config, self._kernels)
         site = place.site
         if isinstance(site, LinearSite):
             site = replace(site, is_output_layer=is_output_layer)
-        return select(site, config, describe(place.device, config.isa), self._kernels)
+        if (site, place.device) not in self._routes:
+            config = self.config.for_device(place.device.type)
+            check_kernel_names(config, self._kernels)
+            device = describe(place.device, config.isa)
+            self._routes[site, place.device] = select(site, config, device, self._kernels)
+        return self._routes[site, place.device]
 
 
 class GraphPlanner(Planner):

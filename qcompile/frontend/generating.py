@@ -10,6 +10,7 @@ from ..config import Config
 from ..kernels.interface import FLOATS
 from ..serving import batching, buckets, chunking, min_length
 from ..serving import transformers_internals as internals
+from ..serving.arguments import normalized
 from ..serving.cache import KVCache, is_pageable, own_cache, unpageable
 from ..serving.step import Step
 from ..serving.transformers_internals import CACHE
@@ -21,10 +22,6 @@ from .recording import Recorder
 from .shortcuts import Shortcut
 from .unchanged import Unchanged
 
-_LONGEST_MASKED_PROMPT = 8192
-"""A mask grows with the square of this. Beyond it, a graph that needs none is worth its trace."""
-
-_DECODER_MASK = "decoder_attention_mask"
 _UNPAGED = "generate() runs on transformers' own cache"
 _UNPAGED_BATCH = "generate_batch() runs on transformers' own cache"
 _WITHOUT = {
@@ -43,11 +40,6 @@ def _run_loop(theirs: Any, model: Any, /, *args: Any, **kwargs: Any) -> Any:
     if isinstance(forward := compiled_forward(model), GeneratingForward):
         return forward.loop.run(theirs, *args, **kwargs)
     return theirs(model, *args, **kwargs)
-
-
-def _dense(tensor: Tensor) -> Tensor:
-    """Dynamo tells a view from a copy, and one stride of a size-1 dimension from another."""
-    return tensor.clone(memory_format=torch.contiguous_format)
 
 
 class GeneratingForward(internals.GenerationOverrides, CompiledForward):
@@ -173,39 +165,14 @@ class GeneratingForward(internals.GenerationOverrides, CompiledForward):
         return buckets.can_pad(self.module.config, kwargs) and not forward_hooks(self.module)
 
     def _run_step(self, step: Step, kwargs: dict[str, Any]) -> Any:
-        """Gives each call the same arguments in the same layout, whatever search made it."""
-        kwargs = dict(kwargs)
-        if not self.module.config.is_encoder_decoder:
-            batch, mask = len(step.lengths), kwargs.get("attention_mask")
-            if mask is None and self._can_add_mask(step):
-                mask = step.lengths.new_ones(batch, step.total)
-            if isinstance(mask, Tensor) and mask.dim() == 2:
-                kwargs["attention_mask"] = _dense(mask.long())
-            if (positions := kwargs.get("position_ids")) is not None and positions.dim() == 2:
-                kwargs["position_ids"] = _dense(positions.expand(batch, -1))
-        elif step.total > step.new and self._lacks_decoder_mask(step, kwargs):
-            # Without one, transformers treats a single token otherwise than a chain of guesses.
-            kwargs[_DECODER_MASK] = step.lengths.new_ones(len(step.lengths), step.total).long()
-        return self.loop.recorder.run_step(super().run, dict(sorted(kwargs.items())))
+        kwargs = normalized(self.module, step, kwargs)
+        return self.loop.recorder.run_step(super().run, kwargs)
 
     def _graph_for(self, kwargs: dict[str, Any], noted: Unchanged) -> Shortcut | None:
         """The one that `run` would take. Notes what that depends on, besides the graph's facts."""
         if (chooser := self._chooser()).surveys_each_call:
             noted.include(chooser.survey().is_current)
         return None if chooser.needs_python() else self._traced().find((), kwargs)
-
-    def _lacks_decoder_mask(self, step: Step, kwargs: dict[str, Any]) -> bool:
-        is_missing = kwargs.get(_DECODER_MASK) is None and self._can_add_mask(step)
-        return is_missing and _DECODER_MASK in self.__signature__.parameters
-
-    def _can_add_mask(self, step: Step) -> bool:
-        """A mask of ones lets calls with and without padding share a graph."""
-        if step.keep is not None or step.new > _LONGEST_MASKED_PROMPT:
-            return False
-        # In a first call without a mask, each attention layer decides whether it is causal.
-        return step.total > step.new or all(
-            vars(part).get("is_causal", True) for part in self.module.get_decoder().modules()
-        )
 
     def before_search(self, generation_config: Any) -> None:
         self.loop.before_search(generation_config)

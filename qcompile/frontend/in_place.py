@@ -69,8 +69,11 @@ def _forward_type(module: nn.Module) -> type[CompiledForward]:
     if "transformers" not in sys.modules or not hasattr(module, "generate"):
         return CompiledForward
     from .generating import GeneratingForward, generates
+    from .transcribing import TranscribingForward, detects_languages
 
-    return GeneratingForward if generates(module) else CompiledForward
+    if not generates(module):
+        return CompiledForward
+    return TranscribingForward if detects_languages(module) else GeneratingForward
 
 
 def _module_of(model: object) -> nn.Module:

@@ -1,6 +1,7 @@
 """A function compiled for any shape, with each graph compiled once however many threads call."""
 
 import builtins
+import contextlib
 import functools
 import logging
 import threading
@@ -115,6 +116,8 @@ class Traced:
         self._lock = threading.Lock()
         self._compiling: int | None = None
         self._cold_calls = 0
+        self._cold_call = contextlib.ExitStack()
+        """Lasts through the planning and packing that follow a trace."""
         self._save: Callable[[], None] | None = None
         """Stores the graph that the call under way has traced, once that has run."""
         self._warming: Any = None
@@ -187,6 +190,7 @@ class Traced:
                 if self._compiling == threading.get_ident():
                     self._cold_calls += 1
                     self._compiling = self._warming = self._save = None
+                    self._cold_call.close()
                     self._lock.release()
 
     def _wait_for_like_call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
@@ -221,6 +225,7 @@ class Traced:
                 self._lock.release()
                 raise _Retry
             self._compiling = threading.get_ident()
+            self._cold_call.enter_context(letting_others_run())
         self._thread.output = None
         try:
             outcome = self._trace_less(call, compile_frame) or compile_frame()

@@ -10,6 +10,7 @@ from ..config import DEVICE_TYPES, Config
 from ..formats.pages import DTYPES
 from ..kernels.interface import FLOATS
 from ..messages import format_bytes
+from ..torch_internals.dynamo import on_examples
 from .step import Pool, Step
 
 PAGE_SIZE = 64
@@ -45,6 +46,17 @@ def geometry_of(states: list[Any]) -> Geometry | None:
 
 def needs_gradient(states: list[Tensor]) -> bool:
     return torch.is_grad_enabled() and any(x.requires_grad for x in states)
+
+
+@on_examples
+def _fit(
+    keys: Tensor, values: Tensor, pages: Tensor, table: Tensor, new: int, dtype: torch.dtype
+) -> bool:
+    shape = table.shape[0], pages.shape[3], new, pages.shape[5]
+    dtypes = FLOATS if dtype == torch.float32 else (dtype,)
+    return all(
+        x.shape == shape and x.dtype in dtypes and x.device == pages.device for x in (keys, values)
+    )
 
 
 def page_dtype(kv_cache_dtype: str, dtype: torch.dtype, device: torch.device) -> torch.dtype:
@@ -109,17 +121,7 @@ class PageStore:
         step = self.step
         if step is None or layer in step.written or needs_gradient([keys, values]):
             return False
-        dtypes = FLOATS if self.dtype == torch.float32 else (self.dtype,)
-        # Dynamo traces this for every layer, and one size costs it far less than a shape.
-        shape = step.table.size(0), step.pages.size(3), step.new, step.pages.size(5)
-        for x in (keys, values):
-            if x.dim() != 4 or x.size(0) != shape[0] or x.size(1) != shape[1]:
-                return False
-            if x.size(2) != shape[2] or x.size(3) != shape[3]:
-                return False
-            if x.dtype not in dtypes or x.device != step.pages.device:
-                return False
-        return True
+        return _fit(keys, values, step.pages, step.table, step.new, self.dtype)
 
     @property
     def capacity(self) -> int:

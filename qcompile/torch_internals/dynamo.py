@@ -5,7 +5,7 @@ import functools
 import sys
 from collections.abc import Callable, Iterator
 from types import CodeType, FrameType, FunctionType
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 from unittest import mock
 
 import torch
@@ -14,6 +14,9 @@ from torch.fx import GraphModule, _symbolic_trace
 
 _frames: Any = torch._C._dynamo.eval_frame
 _Action, _Strategy = _frames._FrameAction, _frames._FrameExecStrategy
+_Predicate = TypeVar("_Predicate", bound=Callable[..., bool])
+
+ON_EXAMPLES: set[CodeType] = set()
 
 
 def _encoder_layer_shape(x: Tensor, *_: Any, **__: Any) -> Tensor:
@@ -83,6 +86,20 @@ def is_tracing() -> bool:
     )
 
 
+def is_compiling() -> bool:
+    """Whether this thread is within Dynamo, which goes on to make guards after it has traced."""
+    return torch._guards.CompileContext.try_get() is not None
+
+
+def on_examples(function: _Predicate) -> _Predicate:
+    """Marks a function of nothing but tensors' layouts and plain values, which need not be traced.
+
+    Called on a trace's example values, it adds the same guards in a tenth of the time.
+    """
+    ON_EXAMPLES.add(function.__code__)
+    return function
+
+
 def reset_with_dynamo(backend: Any) -> None:
     """Dynamo forgets a backend at each reset, though the wrappers made before still call it."""
     torch._dynamo.eval_frame.cached_backends[id(backend)] = backend
@@ -96,6 +113,19 @@ def forward_hooks(model: nn.Module) -> tuple[int, ...]:
     return tuple(key for table in tables for key in table)
 
 
+_is_fx_tracing: Callable[[], bool] = getattr(
+    _symbolic_trace,
+    "is_fx_symbolic_tracing",
+    lambda: _symbolic_trace.is_fx_tracing() and not torch.compiler.is_compiling(),
+)
+
+
+def attribute_reader() -> str:
+    """The method with which Dynamo's variables look up an attribute."""
+    is_older = hasattr(torch._dynamo.variables.VariableTracker, "var_getattr")
+    return "var_getattr" if is_older else "tp_getattro_impl"
+
+
 def other_tracer() -> str | None:
     """What watches or transforms this thread's operators, and so must see the model's own."""
     if torch._C._len_torch_dispatch_stack():
@@ -104,7 +134,7 @@ def other_tracer() -> str | None:
         return "a torch.func transform, such as vmap"
     if torch._C._is_tracing():
         return "torch.jit.trace"
-    if _symbolic_trace._is_fx_tracing_flag and not torch.compiler.is_compiling():
+    if _is_fx_tracing():
         return "torch.fx"
     return None
 
@@ -185,7 +215,7 @@ def _outcome(result: Any) -> Outcome:
 
 def can_trace_less() -> bool:
     """Whether the insides of Dynamo are those that `tracing.thrift` was tested with."""
-    return (2, 13) <= tuple(map(int, torch.__version__.split(".")[:2])) <= (2, 13)
+    return (2, 13) <= tuple(map(int, torch.__version__.split(".")[:2])) <= (2, 14)
 
 
 def tracing_error() -> type[Exception]:

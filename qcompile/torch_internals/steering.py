@@ -10,6 +10,8 @@ from typing import Any, NamedTuple, Protocol
 import torch
 from torch import Tensor, nn
 
+from .dynamo import attribute_reader
+
 
 class Opaque(NamedTuple):
     """A call of an operator that takes a description and a list of tensors."""
@@ -84,7 +86,7 @@ def _call_stand_in(guide: Guide, module: Any, tx: Any, args: Any, kwargs: Any) -
     if not module.source or not (path := guide.stand_in_for(module.value)):
         return None
     for name in path:
-        module = module.var_getattr(tx, name)
+        module = getattr(module, attribute_reader())(tx, name)
     return module.call_function(tx, args, kwargs)
 
 

@@ -22,7 +22,7 @@ from .fakes import example_for
 from .guards import Questions, guard_with, modes
 from .journal import Journal
 from .outlines import Outlines, example, is_same_layout, layout, mapped, match
-from .templates import CacheCall, Template, can_copy, nodes_in, opaque_in, reads, steps_of
+from .templates import CacheCall, Template, can_copy, is_size, nodes_in, opaque_in, reads, steps_of
 
 _IN_A_LIST = re.compile(r"\._modules\['\w+'\]$")
 _KINDS = 4
@@ -239,7 +239,8 @@ class Blocks:
 
         for step in template.steps:
             if isinstance(step, Node):
-                nodes[step] = self._copy_node(step, move)
+                # Equal layouts have equal sizes, so the template's nodes for those will do.
+                nodes[step] = step if is_size(step) else self._copy_node(step, move)
                 continue
             call = functools.partial(step.method.call_function, tx)
             self._trace_cache(tx, step.method, mapped(step.arguments, move), call)

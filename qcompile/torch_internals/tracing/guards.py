@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from ...facts.checking import Check, Fact
 from ...facts.expressions import Expression, Inexpressible, Known, evaluate
-from ..dynamo import is_tracing
+from ..dynamo import is_compiling
 from .sources import Sources, name_of
 
 _native: Any = torch._C._dynamo.guards
@@ -169,7 +169,7 @@ def guard_with(check: Check) -> None:
 
     def passes(frame: Mapping[str, Any]) -> bool:
         # Dynamo tries and times its guards as it makes them, when these have just been checked.
-        return is_tracing() or check(frame["function"], frame["args"], frame["kwargs"])
+        return is_compiling() or check(frame["function"], frame["args"], frame["kwargs"])
 
     def repeated_blocks(builder: Any, guard: Any) -> None:
         reason = ["a layer differs from the one that was traced for it"]

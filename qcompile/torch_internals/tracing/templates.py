@@ -88,6 +88,11 @@ def can_copy(steps: Sequence[Node | CacheCall], arguments: Any, result: Any) -> 
     )
 
 
+def is_size(node: Node) -> bool:
+    """Or a shape, or a condition on sizes."""
+    return isinstance(example(node), torch.Size | torch.SymInt | torch.SymBool)
+
+
 def _is_plain(node: Node) -> bool:
     """No subgraph, no switch of mode, no gradient, and no size that depends on data."""
     values = leaves(example(node))

@@ -13,14 +13,16 @@ from torch._dynamo import output_graph, utils
 from torch._dynamo.side_effects import SideEffects
 from torch._dynamo.symbolic_convert import InliningInstructionTranslator
 from torch._dynamo.variables import (
+    ConstantVariable,
     SymNodeVariable,
     UnspecializedNNModuleVariable,
     UserDefinedObjectVariable,
     UserMethodVariable,
 )
-from torch.fx import Tracer
+from torch.fx import Node, Tracer
 
 from ...facts.expressions import Known
+from ..dynamo import ON_EXAMPLES, attribute_reader
 from ..graphs import sizes_of_one_stay_open
 from .blocks import Blocks
 from .branches import Branches
@@ -28,7 +30,8 @@ from .fakes import copy_known_results
 from .guards import Questions
 from .journal import Journal
 from .ones import OpenOnes, run_operator
-from .outlines import Outlines
+from .outlines import Outlines, example, mapped
+from .templates import opaque_in
 
 _CACHES = "transformers.cache_utils", "qcompile.serving.cache"
 """The methods of these modules' classes read and change nothing but their own object."""
@@ -49,10 +52,10 @@ class _Thrift:
 
     def start(self, initialize: Any, output: Any, *args: Any, **kwargs: Any) -> None:
         """Dynamo starts anew after each restart."""
-        self._journal, outlines = Journal(output), Outlines(output)
+        self._journal, self._outlines = Journal(output), Outlines(output)
         questions = Questions(self._scope, dict(self._roots))
-        self._blocks = Blocks(self._journal, outlines, questions, self._refused_blocks)
-        self._branches = Branches(self._journal, outlines, self._refused_functions)
+        self._blocks = Blocks(self._journal, self._outlines, questions, self._refused_blocks)
+        self._branches = Branches(self._journal, self._outlines, self._refused_functions)
         initialize(output, *args, **kwargs)
         copy_known_results(output.fake_mode)
 
@@ -68,6 +71,13 @@ class _Thrift:
         self._journal.note_change(item, name)
         return store(effects, item, name, *args, **kwargs)
 
+    def load_attr(self, load: Any, effects: Any, item: Any, *args: Any, **kwargs: Any) -> Any:
+        """An attribute that the trace has set is read this way, past `get_attribute`."""
+        found = load(effects, item, *args, **kwargs)
+        if _is_cache(item.unwrap()):
+            self._blocks.note_cache_read(found)
+        return found
+
     def mutation(self, note: Any, effects: Any, var: Any) -> Any:
         self._journal.note_change(var, None)
         return note(effects, var)
@@ -78,6 +88,12 @@ class _Thrift:
     def inline_call(
         self, inline: Any, kind: Any, tx: Any, function: Any, args: Any, kwargs: Any, **rest: Any
     ) -> Any:
+        if function.get_code() in ON_EXAMPLES:
+            given = self._outlines.of((list(args), dict(kwargs)))
+            if not opaque_in(given):
+                examples = mapped(given, lambda x: example(x) if isinstance(x, Node) else x)
+                return ConstantVariable.create(bool(function.fn(*examples[0], **examples[1])))
+
         def trace() -> Any:
             return inline(kind, tx, function, list(args), dict(kwargs), **rest)
 
@@ -133,11 +149,12 @@ def tracing_less(scope: Mapping[str, Any], roots: Known, repeated: set[int]) -> 
         _replaced(output_graph.SubgraphTracer, "create_node", thrift.create_node),
         _replaced(output_graph.SubgraphTracer, "create_proxy", _create_proxy),
         _replaced(SideEffects, "store_attr", thrift.store_attr),
+        _replaced(SideEffects, "load_attr", thrift.load_attr),
         _replaced(SideEffects, "mutation", thrift.mutation),
         _replaced(SymNodeVariable, "create", thrift.create_symbolic),
         _replaced(InliningInstructionTranslator, "inline_call", thrift.inline_call),
         _replaced(UnspecializedNNModuleVariable, "call_function", thrift.call_module),
         _replaced(UserMethodVariable, "call_function", thrift.call_method),
-        _replaced(UserDefinedObjectVariable, "var_getattr", thrift.get_attribute),
+        _replaced(UserDefinedObjectVariable, attribute_reader(), thrift.get_attribute),
     ):
         yield
