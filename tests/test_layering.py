@@ -73,7 +73,8 @@ def test_kernels_know_no_pass_and_few_parts_know_transformers():
         if part(module) == "kernels":
             assert all(".sites" in name for name in names if part(name) == "passes"), module
         if any(name.startswith("transformers") for name in names):
-            assert part(module) in ("serving", "checkpoints", "cli", "frontend"), module
+            knowing = "serving", "checkpoints", "integrations", "cli", "frontend"
+            assert part(module) in knowing, module
 
 
 def test_running_a_model_imports_no_report():

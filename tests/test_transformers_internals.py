@@ -23,7 +23,7 @@ def test_transformers_has_the_name(path):
 
 
 def test_the_other_private_facts_hold():
-    """`generate_batch` in test_generation.py pins what `packed_batch` reads."""
+    """test_batching.py pins what `scheduler_internals` uses."""
     model = llama()
     assert internals.CACHE in inspect.signature(model.forward).parameters
     assert internals.uses_sdpa(model.config)
@@ -105,7 +105,3 @@ def test_names_may_be_missing_when_qcompile_is_imported():
         print(generate(qcompile.compile(llama())).shape[1])
     """
     assert int(run_python(code)) == PROMPT.shape[1] + 6
-
-
-def test_a_changed_scheduler_is_a_reason():
-    assert "changed its scheduler" in internals.packed_batch({internals.CACHE: object()})

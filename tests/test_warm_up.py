@@ -75,7 +75,6 @@ def test_after_any_generate_no_other_traces(first):
 
 
 @needs_thrift
-@pytest.mark.xfail(strict=True, reason="a packed batch has a graph of its own")
 def test_after_generate_a_continuous_batch_does_not_trace():
     generate(model := qcompile.compile(llama(num_hidden_layers=1)))
     with no_trace():

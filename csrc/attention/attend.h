@@ -15,7 +15,8 @@ void attend(const Attention& step, const Source& source, const Frame& frame) {
   const AttentionJob<Source> job(step, source, frame);
   source.check(step.masking.causal == Causal::from_end ? job.queries.tokens : 0);
   Workspace workspace;
-  if (job.queries.tokens <= kLongestChain) return DecodeAttention<Source>(job, workspace).run();
+  if (job.queries.tokens <= kLongestChain || frame.is_packed)
+    return DecodeAttention<Source>(job, workspace).run();
   if (step.quantized) return PrefillAttention<false, Source>(job, workspace).run();
   PrefillAttention<true, Source>(job, workspace).run();
 }

@@ -50,7 +50,7 @@ std::vector<SequenceBlock> independent_blocks(const Phase& phase, Index sequence
   const Index rows = frame.number(phase.tokens), length = rows / sequences;
   const char* const marks = phase.wanted ? frame.address(*phase.wanted) : nullptr;
   const Index tokens = marks ? count_marked(marks, rows) : rows;
-  if (tokens < kFewest * threads) return {};
+  if (tokens < kFewest * threads || frame.is_packed) return {};
   auto blocks = cut_evenly(
       sequences, tokens, round_up(ceil_div(tokens, kMost), threads), [&](Index sequence) {
         return marks ? count_marked(marks + sequence * length, length) : length;

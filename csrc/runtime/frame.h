@@ -40,6 +40,7 @@ struct Frame {
   const Index* polynomials;
   const Geometry* geometries;
   const std::uintptr_t* addresses;
+  bool is_packed = false;  // As in `Call`.
 
   Index number(Size size) const { return size.constant + polynomials[size.polynomial]; }
   const Geometry& operator[](View view) const { return geometries[view.layout]; }

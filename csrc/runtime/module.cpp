@@ -7,6 +7,7 @@
 #include <pthread.h>
 
 #include <cstring>
+#include <utility>
 
 #include "runtime/from_python.h"
 #include "runtime/snapshot.h"
@@ -24,6 +25,9 @@ bool handle_signals() {
   return PyErr_CheckSignals() != 0;
 }
 
+// For the calls that this thread makes.
+thread_local bool is_packed = false;
+
 struct Executable {
   Target target;
   Schedule schedule;
@@ -40,8 +44,12 @@ struct Executable {
     std::vector<double> seconds;
     for (const Phase& phase : schedule.phases)
       seconds.resize(seconds.size() + timed * phase.steps.size());
-    const Call call{std::move(symbols), std::move(addresses), threads,
-                    is_main_thread ? handle_signals : nullptr, timed ? seconds.data() : nullptr};
+    const Call call{std::move(symbols),
+                    std::move(addresses),
+                    threads,
+                    is_main_thread ? handle_signals : nullptr,
+                    timed ? seconds.data() : nullptr,
+                    is_packed};
     bool has_run;
     try {
       nb::gil_scoped_release released;
@@ -88,4 +96,5 @@ NB_MODULE(_native, m) {
       });
   m.def("targets", targets);
   m.def("sweep", snapshot::sweep);
+  m.def("set_packed", [](bool value) { return std::exchange(is_packed, value); });
 }

@@ -61,7 +61,7 @@ class Placement {
   void join(const Placement& team) { std::copy_n(team.addresses_, first_of_block(), addresses_); }
 
   Frame frame(Team team, Watchdog& watchdog) const {
-    return {team, watchdog, polynomials_, geometries_, addresses_};
+    return {team, watchdog, polynomials_, geometries_, addresses_, call_.is_packed};
   }
 
  private:

@@ -51,6 +51,9 @@ struct Call {
   // If not null, the calling thread asks this now and then. True ends the call with `Interrupted`.
   bool (*is_interrupted)() = nullptr;
   double* seconds = nullptr;  // If not null, gets the time of each step.
+  // Whether the sequences are cut from a packed batch. One may then read the keys that another
+  // appends, and a token's bits must not depend on where the cuts are.
+  bool is_packed = false;
 };
 
 struct Interrupted {};

@@ -17,6 +17,12 @@ def _option(text: str) -> tuple[str, str]:
     return name.strip().lower().replace("-", "_"), value
 
 
+def _port(text: str) -> int:
+    if not text.isdecimal() or int(text) > 65535:
+        raise argparse.ArgumentTypeError(f"a port is a number up to 65535, got {text!r}")
+    return int(text)
+
+
 def _parser() -> argparse.ArgumentParser:
     output = argparse.ArgumentParser(add_help=False)
     output.add_argument("--json", action="store_true", help="print JSON instead of text")
@@ -48,6 +54,10 @@ def _parser() -> argparse.ArgumentParser:
         "--format", choices=["qcompile", "compressed-tensors"], default="qcompile"
     )
     quantize.add_argument("--text", type=Path, help="a UTF-8 file to calibrate 4-bit weights on")
+    serve = commands.add_parser("serve", parents=[options], help="answer OpenAI's API over HTTP")
+    serve.add_argument("model", help=name_help)
+    serve.add_argument("--host", default="127.0.0.1", help="the address (default 127.0.0.1)")
+    serve.add_argument("--port", type=_port, default=8000, help="0 for any (default 8000)")
     commands.add_parser("doctor", parents=[output], help="show what this machine can run")
     cache = commands.add_parser("cache", parents=[output], help="inspect or empty cache_dir")
     cache.add_argument("action", choices=["info", "clear"])

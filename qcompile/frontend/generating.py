@@ -1,5 +1,6 @@
 """Makes transformers' own `generate()` run on a paged cache, in a handful of graphs."""
 
+import functools
 from typing import Any
 
 import torch
@@ -8,9 +9,10 @@ from transformers import EncoderDecoderCache, GenerationMixin
 
 from ..config import Config
 from ..kernels.interface import FLOATS
-from ..serving import batching, buckets, chunking, min_length
+from ..serving import buckets, chunking, min_length
 from ..serving import transformers_internals as internals
 from ..serving.arguments import normalized
+from ..serving.batching.starting import start_batching
 from ..serving.cache import KVCache, is_pageable, own_cache, unpageable
 from ..serving.step import Step
 from ..serving.transformers_internals import CACHE
@@ -74,12 +76,9 @@ class GeneratingForward(internals.GenerationOverrides, CompiledForward):
             if len(args) <= 1:
                 named = dict(zip([self.module.main_input_name], args, strict=False))
                 return self._run_paged(own, named | kwargs)
-        elif cache is not None and self._can_batch:
-            if internals.is_probing_cache(cache):
-                with suspended():
-                    return self.as_written(*args, **kwargs)
-            if internals.is_packed_cache(cache):
-                return self._run_packed(args, kwargs)
+        elif cache is not None and self._can_batch and internals.is_probing_cache(cache):
+            with suspended():
+                return self.as_written(*args, **kwargs)
         return super().run(args, kwargs)
 
     def as_written(self, /, *args: Any, **kwargs: Any) -> Any:
@@ -88,13 +87,9 @@ class GeneratingForward(internals.GenerationOverrides, CompiledForward):
             kwargs["attention_mask"] = step.mask()
         return super().as_written(*args, **kwargs)
 
-    def _run_packed(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if isinstance(batch := batching.splittable(kwargs), str):
-            self._note(_UNPAGED_BATCH, batch)
-            return super().run(args, kwargs)
-        return batching.run_split(self._run_step, batch, kwargs, self._options().kv_cache_dtype)
-
     def _run_paged(self, cache: KVCache, kwargs: dict[str, Any]) -> Any:
+        if cache.is_packed and cache.step is not None:
+            return self._run_step(cache.step, kwargs)
         prefix = "decoder_" * self.module.config.is_encoder_decoder
         tokens = kwargs.get(f"{prefix}input_ids")
         if tokens is None:
@@ -229,8 +224,12 @@ class GeneratingForward(internals.GenerationOverrides, CompiledForward):
         workload_hints: Any = None,
         **kwargs: Any,
     ) -> Any:
-        settings = continuous_batching_config
-        if self._can_batch:
-            settings = batching.sized(settings, workload_hints, self.module, self._options())
-        start = self._original("init_continuous_batching")
-        return start(generation_config, settings, workload_hints, **kwargs)
+        start = functools.partial(
+            self._original("init_continuous_batching"), generation_config, **kwargs
+        )
+        call = continuous_batching_config, workload_hints
+        if not self._can_batch:
+            return start(*call)
+        manager, reason = start_batching(start, *call, self.module, self._options())
+        self._note(_UNPAGED_BATCH, reason)
+        return manager

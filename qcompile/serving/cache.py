@@ -49,6 +49,8 @@ class KVCache(DynamicCache):
     """
 
     layers: list[Any]
+    is_packed = False
+    """Whether continuous batching plans its steps, whose rows then differ in length."""
     is_temporary = False
     """Whether `generate()` made it, and will not return it."""
 

@@ -56,9 +56,9 @@ _PREPARE_CACHE = Name(
     ("generation_config", "model_kwargs", "max_cache_length"),
 )
 _GET_PROCESSORS = Name("generation.utils", "GenerationMixin._get_logits_processor")
-_PACKED_CACHE = Name("generation.continuous_batching.cache", "PagedAttentionCache")
 _PROBING_CACHE = Name("generation.continuous_batching.cache", "HookedDummyCache")
-_ALLOCATOR = Name("generation.continuous_batching.cache_allocators", "FullAttentionCacheAllocator")
+BATCHING_MANAGER = Name("generation.continuous_batching", "ContinuousBatchingManager")
+MEMORY_REPORT = Name("generation.continuous_batching.utils", "get_device_and_memory_breakdown")
 BATCHING_CONFIG = Name(
     "generation.configuration_utils",
     "ContinuousBatchingConfig",
@@ -100,7 +100,7 @@ _WHISPERS_INPUTS = Name(
 _LIKE_STOCK = (_WHISPERS_INPUTS,)
 """Overrides that add only positions, and those count up by one for each token like any others."""
 FOR_LOOP = (*LOOP_PARTS, _PREFILL, _DECODER_RESULT, _ENCODER_DECODER_RESULT)
-FOR_BATCHING = (_PACKED_CACHE, _PROBING_CACHE, _ALLOCATOR, BATCHING_CONFIG)
+FOR_BATCHING = (_PROBING_CACHE, BATCHING_MANAGER, MEMORY_REPORT, BATCHING_CONFIG)
 
 # Base classes must exist even where the feature is off.
 FullLayer: Any = _FULL_LAYER.find() or object
@@ -218,46 +218,3 @@ def result_of_loop(model: Any, **fields: Any) -> Any:
 def is_probing_cache(cache: object) -> bool:
     """Continuous batching runs the model on one of these, to learn the shapes of its keys."""
     return isinstance(cache, _PROBING_CACHE.find() or ())
-
-
-def is_packed_cache(cache: object) -> bool:
-    return isinstance(cache, _PACKED_CACHE.find() or ())
-
-
-class PackedBatch(NamedTuple):
-    """One step of continuous batching: its sequences end to end, and the scheduler's memory."""
-
-    blocks: Tensor
-    """Bytes, of [block, byte]. A block holds one page of every layer."""
-    dtype: torch.dtype
-    page_shape: tuple[int, int, int, int, int]
-    """Layers, 2, heads, tokens and head size."""
-    query_ends: Tensor
-    key_ends: Tensor
-    key_blocks: Tensor
-    """The block of each key."""
-
-
-def packed_batch(kwargs: dict[str, Any]) -> PackedBatch | str:
-    """Reads the arguments of a call on a packed cache, or says why it cannot."""
-    cache = kwargs[CACHE]
-    try:
-        allocator, *others = cache.cache_allocators.values()
-        if others or type(allocator) is not _ALLOCATOR.find():
-            return "the model has sliding windows or latent attention"
-        if not uses_sdpa(cache.config):
-            return "the model's attention is not sdpa"
-        (key_ends,) = kwargs["cu_seq_lens_k"].values()
-        # Where no sequence has a past, nothing is listed to be read.
-        slots = kwargs["read_index" if len(kwargs["read_index"][0]) else "write_index"][0]
-        layers, heads = allocator.pages_per_block, allocator.num_key_value_heads
-        return PackedBatch(
-            cache.cache_tensor.view(-1, allocator.bytes_per_block),
-            cache.dtype,
-            (layers, 2, heads, allocator.tokens_per_page, allocator.head_dim),
-            kwargs["cu_seq_lens_q"],
-            key_ends,
-            slots // allocator.block_physical_stride,
-        )
-    except (AttributeError, KeyError) as error:
-        return f"transformers {transformers.__version__} changed its scheduler ({error!r})"

@@ -1,7 +1,9 @@
 """Loads the native module, and says which of its instruction sets can run."""
 
+import contextlib
 import functools
 import importlib
+from collections.abc import Iterator
 from typing import Any
 
 from ...config import INSTRUCTION_SETS
@@ -22,6 +24,16 @@ def targets() -> dict[str, Any]:
 
 def fastest() -> Any:
     return next(iter(targets().values()))
+
+
+@contextlib.contextmanager
+def packed() -> Iterator[None]:
+    """Marks this thread's calls as cut from a packed batch: see `Call` in csrc/runtime."""
+    before = module().set_packed(True)
+    try:
+        yield
+    finally:
+        module().set_packed(before)
 
 
 def describe_cpu(isa_cap: str | None) -> Device:

@@ -1,0 +1,1 @@
+"""Runs transformers' continuous batching on the paged kernels. Its scheduler owns the blocks."""

@@ -1,0 +1,210 @@
+"""Every use of the private parts of transformers' continuous batching.
+
+tests/test_batching.py pins them. The scheduler still decides what runs, and which blocks each
+request holds. What is replaced is the memory behind the blocks, and the step.
+"""
+
+import contextlib
+import copy
+import functools
+import gc
+from collections.abc import Callable, Iterator
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..page_store import PAGE_SIZE
+from ..transformers_internals import BATCHING_MANAGER, MEMORY_REPORT
+from . import sampling
+from .packing import Packer, Span
+
+Chooser = Callable[[Tensor], tuple[int, bool]]
+"""From a request's float32 logits, gives its next token and whether that is its last."""
+
+_Manager: Any = BATCHING_MANAGER.find() or object
+
+
+def why_not_taken_over(settings: Any) -> str | None:
+    if settings is not None and (
+        settings.varlen_compile_config
+        or settings.decode_compile_config
+        or settings.default_compile_level
+    ):
+        return "the batching config has transformers compile each step"
+    return None
+
+
+def why_not_this_release() -> str | None:
+    steps = "_get_batch_processor", "_build_cache_and_batch_processor", "_generation_step"
+    missing = [name for name in steps if not hasattr(_Manager, name)]
+    return f"transformers' scheduler lacks {missing[0]}" if missing else None
+
+
+def is_new(manager: Any) -> bool:
+    """transformers may also hand out a manager that it kept from an earlier call."""
+    return type(manager) is _Manager and manager.batch_processor is None
+
+
+def take_over(manager: Any, packer: Packer) -> None:
+    manager.__class__ = PackedManager
+    manager.packer, manager.choosers = packer, {}
+
+
+class PackedManager(_Manager):  # type: ignore[misc]
+    packer: Packer
+    choosers: dict[str, Chooser]
+    """By request. One takes the place of the manager's processors and sampling."""
+    batch_processor: Any
+
+    def _get_batch_processor(self) -> Any:
+        if self.batch_processor is not None:
+            return super()._get_batch_processor()
+        settings = self.continuous_batching_config
+        tokens = self._room(settings)
+        if settings.page_size > PAGE_SIZE or settings.page_size % 16:
+            settings.page_size = PAGE_SIZE
+        settings.num_blocks, settings.num_sectors = -(-tokens // settings.page_size), None
+        # A request that loses its blocks is computed again, to the same bits.
+        settings.cpu_offload_space, settings.use_async_batching = 0.0, False
+        settings.use_cuda_graph, settings.max_blocks_per_request = (False, False), 0
+        processor = self._processor_without_memory(settings)
+        cache, scheduler = processor.cache, processor.scheduler
+        (allocator,) = cache.cache_allocators.values()
+        blocks = cache.cache_tensor.numel() // allocator.bytes_per_block
+        self.packer.reserve(blocks, settings.page_size)
+        allocator.copy_blocks = self.packer.copy_blocks
+        cache.extend_read_and_write_indices = lambda *_: None
+        if cache.use_prefix_sharing:
+            cache.mark_complete_blocks = functools.partial(_keep_for_sharing, allocator)
+            scheduler._get_waiting_candidates = functools.partial(_not_waiting_on_others, scheduler)
+        self._allocator = allocator
+        self._seed = int(torch.randint(2**62, ())) if processor.do_sample else None
+        return processor
+
+    def _room(self, settings: Any) -> int:
+        """In tokens. A sector is an amount of memory: that of a block in the model's dtype."""
+        if settings.num_sectors is not None:
+            size = settings.num_sectors * settings.page_size * self.packer.float_bytes_per_token
+        elif settings.num_blocks is not None:
+            return int(settings.num_blocks * settings.page_size)
+        else:
+            _, total, *taken = MEMORY_REPORT.find()()
+            size = (total - max(taken)) * settings.max_memory_percent
+        return int(size // self.packer.bytes_per_token)
+
+    def _processor_without_memory(self, settings: Any) -> Any:
+        """One for a model that caches a single number for each token, and needs no mask."""
+        config = SimpleNamespace(num_hidden_layers=1, _attn_implementation="qcompile")
+        twin = copy.copy(self)
+        twin.model = SimpleNamespace(
+            config=SimpleNamespace(get_text_config=lambda: config),
+            device=self.model.device,
+            dtype=torch.float32,
+        )
+        cached = torch.Size([1, 1, 1, 1]), torch.float32, self.model.device
+        return twin._build_cache_and_batch_processor({0: [cached, cached]}, settings)
+
+    @torch.no_grad()
+    def _generation_step(self) -> None:
+        io, spans, states = self.batch_processor.inputs_and_outputs, [], []
+        tokens, taken = io.input_ids[: io.total_seqlen_q].tolist(), 0
+        ending = []
+        for request in io.requests_in_batch:
+            state, count = request.state, request.query_length
+            if request.has_new_token:
+                states.append(state)
+                ending.append((len(spans), tokens[taken + count - 1]))
+            if count:
+                blocks = self._allocator.block_table[state.request_id]
+                start = state.position_offset - count
+                spans.append(Span(tokens[taken : taken + count], start, blocks))
+            taken += count
+        logits = self.packer.run(spans) if spans else None
+        if logits is not None and states:
+            rows, last_tokens = map(list, zip(*ending, strict=True))
+            self._choose(states, last_tokens, logits[rows] if len(rows) < len(spans) else logits)
+
+    def _choose(self, states: list[Any], last_tokens: list[int], logits: Tensor) -> None:
+        io, scores = self.batch_processor.inputs_and_outputs, logits.float()
+        choosers = [self.choosers.get(state.request_id) for state in states]
+        chosen = [0] * len(states)
+        if None in choosers:
+            if self.logit_processor.do_processing:
+                arguments = io.get_model_kwargs()["logits_processor_args"]
+                scores = self.logit_processor(torch.tensor(last_tokens), scores.clone(), arguments)
+            if self._seed is None:
+                chosen = sampling.best(scores)
+            else:
+                seeds = [f"{self._seed} {x.request_id} {x.position_offset}" for x in states]
+                chosen = sampling.drawn(scores, seeds)
+        for row, (state, choose) in enumerate(zip(states, choosers, strict=True)):
+            if choose is not None:
+                chosen[row], is_last = choose(logits[row].float())
+                if is_last:
+                    state._new_tokens_limit = state.generated_len() + 1
+        io.output_ids.numpy()[0, : len(chosen)] = chosen
+        if io.return_logprobs:
+            logprobs = scores.log_softmax(-1)[range(len(chosen)), chosen]
+            io.output_ids[1, : len(chosen)] = logprobs.view(torch.int32)
+
+    def join(self, *args: Any, **kwargs: Any) -> None:
+        # An idle loop would see that it is to stop only after its wait of 0.1 s.
+        self._wake_up_loop.set()
+        super().join(*args, **kwargs)
+
+    def stop(self, *args: Any, **kwargs: Any) -> None:
+        with _without_full_collection():
+            super().stop(*args, **kwargs)
+        if self.batch_processor is None and not self.is_running():
+            self.packer.release()
+
+
+@contextlib.contextmanager
+def _without_full_collection() -> Iterator[None]:
+    """transformers collects all garbage to free its cache, which takes tenths of a second."""
+    if gc.get_freeze_count():
+        yield
+        return
+    gc.collect(1)
+    gc.freeze()
+    try:
+        yield
+    finally:
+        gc.unfreeze()
+
+
+def _keep_for_sharing(allocator: Any, state: Any, complete_blocks: dict[str, int]) -> None:
+    """Also the blocks of a request that ends with its first token, which transformers drops."""
+    for count in (complete_blocks or {}).values():
+        tokens = state.initial_tokens + state.generated_tokens
+        allocator.mark_complete_blocks(state.request_id, tokens, count)
+
+
+def _not_waiting_on_others(scheduler: Any) -> list[Any]:
+    """Holds back a request whose next block another is about to compute, for it to share."""
+    waiting = type(scheduler)._get_waiting_candidates(scheduler)
+    (allocator,) = scheduler.cache.cache_allocators.values()
+    size, budget = allocator.tokens_per_page, scheduler.cache.max_batch_tokens
+
+    def through_next_block(state: Any, known: int) -> tuple[int, ...]:
+        return tuple(state.initial_tokens[: (known // size + 1) * size])
+
+    active = scheduler.active_requests.values() if waiting else ()
+    coming = {
+        through_next_block(state, state.position_offset)
+        for state in active
+        if state.remaining_prefill_tokens
+    }
+    ready = []
+    for place, state in enumerate(waiting):
+        if budget <= 0:
+            return [*ready, *waiting[place:]]
+        known = size * len(allocator.match_prefix_blocks(state.initial_tokens))
+        prefix = through_next_block(state, known)
+        if prefix not in coming or len(prefix) == len(state.initial_tokens):
+            coming.add(prefix)
+            ready.append(state)
+            budget -= len(state.initial_tokens) - known
+    return ready
