@@ -17,7 +17,8 @@ def kinds_of_request():
         words = " ".join(str(chance.randrange(10)) for _ in range(chance.randrange(1, 40)))
         sampling = {"temperature": 1, "seed": number} if number % 3 == 0 else {}
         stop = {"stop": ["er", "in"]} if number % 5 == 0 else {}
-        yield shared + words, {"max_tokens": chance.randrange(1, 12), **sampling, **stop}
+        way = {"max_tokens": chance.randrange(1, 12), "stream": chance.random() < 0.5}
+        yield shared + words, way | sampling | stop
 
 
 def test_memory_stays_flat_and_each_answer_is_the_one_given_alone(tmp_path):
@@ -35,7 +36,7 @@ def test_memory_stays_flat_and_each_answer_is_the_one_given_alone(tmp_path):
             with client.completions.create(**request, stream=True) as stream:
                 next(stream)
         else:
-            assert ask(client, name, text, stream=chance.random() < 0.5, **settings) == expected
+            assert ask(client, name, text, **settings) == expected
 
     with server(name, "-o", f"max_model_len={LIMIT}") as (process, client):
         alone = [ask(client, name, text, **settings) for text, settings in kinds]
@@ -45,5 +46,5 @@ def test_memory_stays_flat_and_each_answer_is_the_one_given_alone(tmp_path):
             for first in range(0, REQUESTS, ROUND):
                 list(pool.map(one_request, range(first, first + ROUND)))
                 sizes.append(sum(each.memory_info().rss for each in family) / 1e6)
-    print("MB after each round:", [round(size) for size in sizes])
+                print(f"{sizes[-1]:.0f} MB after {first + ROUND} requests", flush=True)
     assert sizes[-1] < sizes[1] + 30
