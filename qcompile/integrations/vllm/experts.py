@@ -1,6 +1,7 @@
 """An MoE's experts. vLLM routes the tokens, and runs any shared experts as linear layers."""
 
 import functools
+from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any
 
@@ -34,6 +35,20 @@ def refuse_experts(layer: Any) -> str | None:
     return None
 
 
+def _loader_of_packed(expert_map: Tensor | None) -> Callable[..., bool]:
+    """A rank packs its experts once it has them all, and is still offered those of other ranks."""
+
+    def load(
+        param: Tensor, loaded_weight: Tensor, weight_name: str, shard_id: str, expert_id: int,
+        return_success: bool = False,
+    ) -> bool:  # fmt: skip
+        if expert_map is None or expert_map[expert_id] >= 0:
+            raise RuntimeError(f"{weight_name} is packed; send new weights with reload_weights")
+        return False
+
+    return load
+
+
 class ExpertsMethod(UnquantizedFusedMoEMethod):
     uses_meta_device = True
     supports_eplb = False
@@ -55,6 +70,7 @@ class ExpertsMethod(UnquantizedFusedMoEMethod):
         packed = self.packer.pack([getattr(layer, name).data for name in names])
         for name, stack in zip(names, packed, strict=False):
             setattr(layer, name, nn.Parameter(stack, requires_grad=False))
+            getattr(layer, name).weight_loader = _loader_of_packed(layer.expert_map)
         if not packed:
             super().process_weights_after_loading(layer)
         elif is_first:
