@@ -31,7 +31,7 @@ class _Client(EngineClient):
             generation_kwargs["max_new_tokens"] = None
             if get_response_template(self.processor, self.model_config) is not None:
                 # The handler then parses the tokens, and not the text.
-                tokenizer = getattr(self.processor, "tokenizer", self.processor)
+                tokenizer: Any = getattr(self.processor, "tokenizer", self.processor)
                 marked = before_stop(tokenizer.decode(tokens), stops)
                 tokens = tokenizer.encode(marked, add_special_tokens=False)
         return kept, prompt_length, tokens

@@ -78,7 +78,7 @@ def _text_runner(model: Any, tokenizer: Any, send: Callable[..., Any], *_: Any) 
 
 
 class _SequentialRunner(GenerateRunner):
-    def generate(self, request_id: int, inputs: dict[str, Any], *rest: Any) -> None:  # type: ignore[override]
+    def generate(self, request_id: int, inputs: dict[str, Any], *rest: Any) -> None:
         tensors = {name: torch.tensor([values]) for name, values in inputs.items()}
         super().generate(request_id, tensors, *rest)
 
@@ -92,7 +92,7 @@ class _BatchingRunner(CBGenerateRunner):
         self.manager = manager
         super().__init__(model, tokenizer, send, None)
 
-    def _start_continuous_batching(self, model: Any, *settings: Any) -> Any:  # type: ignore[override]
+    def _start_continuous_batching(self, model: Any, *settings: Any) -> Any:
         """transformers would make a manager that applies the model's own processors to all."""
         source: Any = SimpleNamespace(init_continuous_batching=lambda **_: self.manager)
         return super()._start_continuous_batching(source, *settings)
@@ -112,7 +112,7 @@ class _BatchingRunner(CBGenerateRunner):
         super().cancel(request_id)
         self.manager.choosers.pop(str(request_id), None)
 
-    def _collect_output(self, output: Any, *results: Any) -> None:  # type: ignore[override]
+    def _collect_output(self, output: Any, *results: Any) -> None:
         if output.is_finished():
             chooser = self.manager.choosers.pop(output.request_id, None)
             if chooser is not None and chooser.error is not None:

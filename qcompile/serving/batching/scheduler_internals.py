@@ -108,9 +108,9 @@ class PackedManager(_Manager):  # type: ignore[misc]
 
     @torch.no_grad()
     def _generation_step(self) -> None:
-        io, spans, states = self.batch_processor.inputs_and_outputs, [], []
+        io, states, ending = self.batch_processor.inputs_and_outputs, [], []
         tokens, taken = io.input_ids[: io.total_seqlen_q].tolist(), 0
-        ending = []
+        spans: list[Span] = []
         for request in io.requests_in_batch:
             state, count = request.state, request.query_length
             if request.has_new_token:
@@ -197,7 +197,7 @@ def _not_waiting_on_others(scheduler: Any) -> list[Any]:
         for state in active
         if state.remaining_prefill_tokens
     }
-    ready = []
+    ready: list[Any] = []
     for place, state in enumerate(waiting):
         if budget <= 0:
             return [*ready, *waiting[place:]]
