@@ -74,17 +74,13 @@ def logits(llm):
     return torch.tensor([[row[token].logprob for token in range(VOCABULARY)] for row in scores])
 
 
-def error(llm, model):
-    return error_of(logits(llm), model)
-
-
 @torch.no_grad()
-def error_of(found, model):
+def error(llm, model):
     """Relative to a transformers model."""
     # vLLM runs GPT-NeoX on transformers' class, which it changes to read this attribute.
     model.base_model.do_not_compile = True
     expected = torch.stack([model(torch.tensor([x])).logits[0, -1] for x in PROMPTS])
-    return float((found - expected).norm() / expected.norm())
+    return float((logits(llm) - expected).norm() / expected.norm())
 
 
 def kernels(model):

@@ -138,6 +138,13 @@ def test_a_compiled_model_runs_our_kernels_and_takes_new_weights(tmp_path):
         assert error(llm, trained) < INT8_ERROR
 
 
+def test_two_processes_share_a_float_checkpoint(tmp_path):
+    model = published(tmp_path, "qwen2_moe")
+    with engine(tmp_path, tensor_parallel_size=2) as llm:
+        assert error(llm, model) < INT8_ERROR
+        assert [found["experts"] for found in llm.apply_model(kernels)] == [W8A8] * 2
+
+
 def test_two_processes_share_a_saved_model_and_its_experts(tmp_path):
     model = saved(tmp_path, "mixtral", weight_dtype="int4")
     with engine(tmp_path, tensor_parallel_size=2, enable_expert_parallel=True) as llm:
