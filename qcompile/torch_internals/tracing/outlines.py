@@ -53,7 +53,7 @@ class Outlines:
         # One with a source has been measured without a guard.
         if kind is ListVariable and variable.source is None:
             return list(self.of(variable.items))
-        if kind is ConstDictVariable and variable.source is None and variable.user_cls is dict:
+        if kind is ConstDictVariable and variable.source is None and variable.python_type() is dict:
             keys = [self.of(key.vt) for key in variable.items]
             if all(type(key) is str for key in keys):
                 return dict(zip(keys, map(self.of, variable.items.values()), strict=True))
