@@ -30,7 +30,7 @@ def test_generate_runs_quantized_and_on_pages():
     ours, _ = assert_alike(fast, eager, two_turns)
     assert ours[CACHE].pool.pages.dtype is torch.int8
     assert_quantized(fast)
-    assert qcompile.explain(fast).graphs == 2
+    assert qcompile.explain(fast).graphs == 1
     assert "ran whole" not in str(qcompile.explain(fast))
 
 

@@ -23,6 +23,7 @@ from generation import (
 from support import error, rewritten, tiny
 
 import qcompile
+from qcompile.torch_internals.dynamo import can_trace_less
 
 
 def two_turns(model, **settings):
@@ -65,14 +66,14 @@ WAYS = {
 }
 
 
-def test_every_way_of_generating_follows_eager_in_six_graphs():
+def test_every_way_of_generating_follows_eager_in_few_graphs():
     # With the usual weights, rounding alone puts one token in forty past the limit.
     fast, eager = pair(llama(initializer_range=0.07), max_num_batched_tokens=200)
     for name, each in WAYS.items():
         assert torch.equal(*assert_alike(fast, eager, each)), name
     assert_quantized(fast)
     report = qcompile.explain(fast)
-    assert report.graphs <= 6
+    assert report.graphs <= (1 if can_trace_less() else 6)
     assert "ran whole" not in str(report)
     cache = generate(fast, PADDED, return_dict_in_generate=True).cache
     assert cache.pool is not None
@@ -84,7 +85,7 @@ def test_without_rounding_every_way_is_exact(name):
     assert_alike(*pair(llama(), max_num_batched_tokens=200), WAYS[name], limit=1e-4)
 
 
-def test_after_the_readmes_warm_up_no_request_compiles():
+def test_after_two_calls_no_request_compiles():
     model = qcompile.compile(llama(num_hidden_layers=1))
     for ids in (PADDED[1:2], PADDED[:2]):
         generate(model, ids, attention_mask=(ids > 0).long(), max_new_tokens=3)

@@ -209,8 +209,8 @@ class Builder:
                 if slot.is_replaceable:
                     continue
             # A weight that stays in float has the rounded values too, as it will after a save.
-            is_rounded = values is None or other in self.bits
-            self._floats[other] = _values(bits, source, self.dtype) if is_rounded else values
+            exact = None if other in self.bits else values
+            self._floats[other] = _values(bits, source, self.dtype) if exact is None else exact
 
 
 def _round(weight: Tensor, layout: Any) -> Bits:

@@ -58,7 +58,7 @@ def to_plain(planner: Planner, plan: Plan) -> dict[str, Any]:
 
 
 def _hashes(routes: list[Route]) -> list[str | None]:
-    return [route.kernel and route.kernel.config_hash for route in routes]
+    return [None if route.kernel is None else route.kernel.config_hash for route in routes]
 
 
 class StoredPlan:

@@ -5,7 +5,7 @@ import sys
 import weakref
 from collections.abc import Iterable
 from pathlib import Path
-from types import CodeType, FunctionType, ModuleType
+from types import CellType, CodeType, FunctionType, ModuleType
 from typing import Any
 
 import torch
@@ -102,7 +102,7 @@ def _is_unbound(function: Any) -> bool:
 
 
 def _is_full(cell: Any) -> bool:
-    return cell != type(cell)()
+    return bool(cell != CellType())
 
 
 def without_identities(facts: Iterable[Fact]) -> list[Fact]:

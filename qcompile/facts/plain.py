@@ -55,11 +55,9 @@ def _constant(value: Any) -> Any:
         return {"device": str(value)}
     if isinstance(value, _OF_TORCH):
         return {"named": str(value).split(".")}
-    if (
-        type(value) is dict
-        and getattr(sys.modules.get(value.get("__name__", "")), "__dict__", 0) is value
-    ):
-        return {"named": [value["__name__"], "__dict__"]}
+    home = sys.modules.get(value.get("__name__", "")) if type(value) is dict else None
+    if home is not None and vars(home) is value:
+        return {"named": [home.__name__, "__dict__"]}
     if isinstance(value, ModuleType | type | FunctionType):
         is_module = isinstance(value, ModuleType)
         path = [value.__name__] if is_module else [value.__module__, *value.__qualname__.split(".")]
@@ -81,7 +79,7 @@ def _from_constant(plain: Any) -> Any:
         return tuple(map(_from_constant, value))
     if kind == "named":
         return _named(*value)
-    return {"bytes": bytes.fromhex, "device": torch.device}[kind](value)
+    return bytes.fromhex(value) if kind == "bytes" else torch.device(value)
 
 
 def _named(module: str, *names: str) -> Any:

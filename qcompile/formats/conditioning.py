@@ -111,6 +111,9 @@ def choose_conditioning(weight: Tensor, rounds_finely: bool) -> Conditioning | N
         return chosen
     if sizes.pow(-2).mean().sqrt() > _EXTREME_SPREAD:
         balance = _column_sizes(weight, chosen)
+        # A few rows, such as those that training has emptied, must not make a column large.
+        agreed = balance * regularity.clamp_min(_LEAST_REGULARITY).square()
+        balance = balance.minimum(agreed.clamp_min(balance.median()))
     else:
         balance = balance.clamp_min(_LEAST_BALANCE)
     return chosen._replace(balance=(balance / balance.max().clamp_min(1e-300)).to(ones))

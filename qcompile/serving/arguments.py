@@ -58,5 +58,5 @@ def _can_add_mask(model: Any, step: Step) -> bool:
         return True
     # In a first call without a mask, each attention layer decides whether it is causal.
     causal = [vars(part).get("is_causal") for part in model.get_decoder().modules()]
-    across = len(step) * model.config.is_encoder_decoder
+    across = len(step) if model.config.is_encoder_decoder else 0
     return causal.count(False) <= across <= causal.count(True)

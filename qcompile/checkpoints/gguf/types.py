@@ -17,7 +17,8 @@ def _halves(part: Tensor) -> Tensor:
 def _fields(part: Tensor, run: int, bits: int) -> Tensor:
     """Each run of bytes holds runs of values, the first in its lowest bits. Gives whole rows."""
     shifts = torch.arange(0, 8, bits, dtype=torch.uint8)[:, None]
-    return (torch.unflatten(part, -1, (-1, 1, run)) >> shifts & 2**bits - 1).flatten(1)
+    values: Tensor = torch.unflatten(part, -1, (-1, 1, run)) >> shifts & 2**bits - 1
+    return values.flatten(1)
 
 
 def _symmetric(code_name: str, codes: Tensor, scales: Tensor, zero: int) -> Quantized:

@@ -103,7 +103,7 @@ class Blocks:
             return self._outlines.variable(tx, outline) if given is None else given
 
         positional, named = arguments
-        given = variables or ([None] * len(positional), {})
+        given: Any = variables or ([None] * len(positional), {})
         args = list(map(variable, positional, given[0]))
         kwargs = {name: variable(x, given[1].get(name)) for name, x in named.items()}
         start, before = len(self._journal.nodes), self._outlines.of((args, kwargs))

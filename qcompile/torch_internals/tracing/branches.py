@@ -93,8 +93,8 @@ class Branches:
         journal.on_node = compare
         try:
             other = self._trace(_Call(True, call.size, not call.is_one), trace)
-            results = self._outlines.of([result, other])
-            is_same = len(copies) == len(first) and match(*results, nodes=copies, may_add=False)
+            old, new = self._outlines.of([result, other])
+            is_same = len(copies) == len(first) and match(old, new, copies, may_add=False)
         except _Differs:
             other, is_same = None, False
         except TorchDynamoException:

@@ -76,7 +76,7 @@ class _StandIn:
     def _refuse(self, *_: Any) -> NoReturn:
         raise Inexpressible("the call changes or builds an unusual object")
 
-    __bool__ = __iter__ = __format__ = __setitem__ = __eq__ = __hash__ = _refuse  # type: ignore[assignment]
+    __bool__ = __iter__ = __format__ = __setitem__ = __eq__ = __hash__ = _refuse
 
 
 def _parts(stand_in: _StandIn) -> tuple["_Recorder", Any]:

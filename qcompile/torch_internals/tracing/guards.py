@@ -80,7 +80,7 @@ class Questions:
 
     def _questions(self, guard: Any, kind: str, output: Any) -> Iterator[Any]:
         make, place = self.sources.make, self.sources.expression(guard.originating_source)
-        value = None if kind == "HASATTR" else self.fact(place).answer
+        value: Any = None if kind == "HASATTR" else self.fact(place).answer
         settings = getattr(guard.create_fn, "keywords", {})
         if kind in _OF_VALUE:
             yield self._of_value(place, value, kind)

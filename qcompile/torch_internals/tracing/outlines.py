@@ -8,12 +8,12 @@ from torch._dynamo.variables import (
     ConstantVariable,
     ConstDictVariable,
     ListVariable,
-    SymNodeVariable,
     TensorVariable,
     TupleVariable,
 )
 from torch._dynamo.variables.base import ValueMutationNew
 from torch._dynamo.variables.builder import handle_traced_output
+from torch._dynamo.variables.tensor import SymNodeVariable
 from torch.fx import Node, Proxy
 
 
@@ -75,7 +75,9 @@ class Outlines:
             items = [self.variable(tx, item) for item in outline]
             return ListVariable(items, mutation_type=ValueMutationNew())
         if type(outline) is dict:
-            pairs = {ConstantVariable.create(k): self.variable(tx, v) for k, v in outline.items()}
+            pairs: Any = {
+                ConstantVariable.create(k): self.variable(tx, v) for k, v in outline.items()
+            }
             return ConstDictVariable(pairs, mutation_type=ValueMutationNew())
         return outline.variable if type(outline) is Opaque else ConstantVariable.create(outline)
 

@@ -14,11 +14,11 @@ from torch._dynamo.side_effects import SideEffects
 from torch._dynamo.symbolic_convert import InliningInstructionTranslator
 from torch._dynamo.variables import (
     ConstantVariable,
-    SymNodeVariable,
     UnspecializedNNModuleVariable,
     UserDefinedObjectVariable,
     UserMethodVariable,
 )
+from torch._dynamo.variables.tensor import SymNodeVariable
 from torch.fx import Node, Tracer
 
 from ...facts.expressions import Known
