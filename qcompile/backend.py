@@ -32,11 +32,11 @@ from .passes.canonicalize import canonicalize, canonicalize_linears
 from .passes.fuse import fuse
 from .passes.graph.values import example
 from .torch_internals.dynamo import (
-    let_dynamo_trace_fused_layers,
     reset_with_dynamo,
     running_module,
     supervise_running_compile,
 )
+from .torch_internals.fused_layers import let_dynamo_trace_fused_layers
 from .torch_internals.graphs import open_sizes_allowed, sizes_as_traced
 from .torch_internals.tensors import forget_real_tensors
 from .weights.binding import Binder
