@@ -47,7 +47,7 @@ def test_doctor_gives_each_kernels_reason(command, monkeypatch):
 def test_cache_clear_removes_only_entries(command, tmp_path):
     qcompile.compile(mlp(), cache_dir=tmp_path)(torch.randn(5, 64))
     (tmp_path / "notes.txt").write_text("mine")
-    assert command("cache", "info", "--dir", tmp_path)["entries"] == 2
+    assert command("cache", "info", "--dir", tmp_path)["entries"] == 3  # Two weights and a plan.
     command("cache", "clear", "--dir", tmp_path)
     assert [path.name for path in tmp_path.iterdir()] == ["notes.txt"]
 

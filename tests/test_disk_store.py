@@ -14,6 +14,10 @@ from qcompile.weights import disk
 from qcompile.weights.store import Folded
 
 
+def constants(folder):
+    return [entry for entry in disk.entries(folder) if ".qconst" in entry.name]
+
+
 def run_copy(model, folder, **options):
     x = torch.linspace(-1, 1, 320).view(5, 64)
     result = qcompile.compile(copy.deepcopy(model), cache_dir=folder, **options)(x)
@@ -27,9 +31,7 @@ def test_a_second_copy_maps_the_stored_constants(tmp_path, monkeypatch):
     monkeypatch.delattr(Folded, "_prepare")
     second = qcompile.compile(copy.deepcopy(model), cache_dir=tmp_path)
     assert torch.equal(second(torch.linspace(-1, 1, 320).view(5, 64)), first)
-    assert all(
-        str(entry) in Path("/proc/self/maps").read_text() for entry in disk.entries(tmp_path)
-    )
+    assert all(str(entry) in Path("/proc/self/maps").read_text() for entry in constants(tmp_path))
 
 
 def test_other_weights_options_or_cpus_get_their_own_entries(tmp_path, monkeypatch):
@@ -39,7 +41,7 @@ def test_other_weights_options_or_cpus_get_their_own_entries(tmp_path, monkeypat
     run_copy(model, tmp_path, kernels="aten")
     monkeypatch.setenv("QCOMPILE_ISA", "portable")
     run_copy(model, tmp_path, activation_scheme="none")
-    assert len(disk.entries(tmp_path)) == 8
+    assert len(constants(tmp_path)) == 8
 
 
 DAMAGE = {
@@ -54,7 +56,7 @@ DAMAGE = {
 def test_a_damaged_entry_is_rebuilt(tmp_path, damage):
     model = mlp()
     expected = run_copy(model, tmp_path)
-    entry, other = disk.entries(tmp_path)
+    entry, other = constants(tmp_path)
     data = entry.read_bytes()
     entry.write_bytes(DAMAGE[damage](data, other.read_bytes()))
     assert torch.equal(run_copy(model, tmp_path), expected)
@@ -80,7 +82,7 @@ def test_updates_do_not_fill_the_disk(tmp_path):
     for _ in range(5):
         model[0].weight.data.add_(0.01)
         assert error(model(x), as_written(model, x)) < INT8_ERROR
-    assert len(disk.entries(tmp_path)) == 2
+    assert len(constants(tmp_path)) == 2
 
 
 def test_four_processes_share_a_folder_and_a_config_hash(tmp_path):
@@ -95,4 +97,4 @@ def test_four_processes_share_a_folder_and_a_config_hash(tmp_path):
     with ThreadPoolExecutor(4) as pool:
         runs = [pool.submit(run_python, code, QCOMPILE_CACHE_DIR=str(tmp_path)) for _ in range(4)]
     assert len({run.result() for run in runs}) == 1
-    assert len(disk.entries(tmp_path)) == 2
+    assert len(constants(tmp_path)) == 2

@@ -1,5 +1,6 @@
 """Our own decoding loop gives what transformers' gives, and leaves to it what it does not know."""
 
+import gc
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
@@ -84,6 +85,7 @@ def test_a_token_takes_at_most_30_calls(most):
 
     def calls(count, **settings):
         events = []
+        gc.collect()  # Or the finalizers of earlier tests' models would count.
         sys.setprofile(lambda _, event, __: events.append(event))
         try:
             generate(model, **settings | {"max_new_tokens": count, "eos_token_id": 999})
@@ -92,7 +94,7 @@ def test_a_token_takes_at_most_30_calls(most):
         return events.count("call") + events.count("c_call")
 
     for settings in (sampling, BATCH):
-        generate(model, **settings)
+        calls(110, **settings)
         assert calls(110, **settings) - calls(10, **settings) <= 30 * 100
 
 

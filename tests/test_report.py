@@ -69,9 +69,10 @@ def test_following_the_advice_mends_every_layer_and_keeps_what_was_skipped():
 @pytest.mark.parametrize("advice", ["suggested_skip", "suggested_options"])
 def test_following_the_advice_mends_attention(advice):
     # Values that cancel magnify a noise on the scores that is harmless elsewhere.
-    q, k = torch.randn(2, 1, 2, 60, 64) / 200
-    v = torch.tensor([1.0, -1.0]).repeat(1, 2, 64, 30).mT.contiguous()
-    keep = torch.arange(60) // 2 == torch.arange(60)[:, None] // 2
+    # Without VNNI, shorter sequences are not rounded at all.
+    q, k = torch.randn(2, 1, 2, 600, 64) / 200
+    v = torch.tensor([1.0, -1.0]).repeat(1, 2, 64, 300).mT.contiguous()
+    keep = torch.arange(600) // 2 == torch.arange(600)[:, None] // 2
     model = Apply(lambda _, *heads: F.scaled_dot_product_attention(*heads, keep))
     heads = q, 500 * torch.randn(64) + 200 * k, v
     expected = model(*heads)
