@@ -10,6 +10,7 @@ from torch import Tensor
 
 from ..formats import pages, rotation
 from ..formats.format import Quantized
+from ..formats.groups import step_for
 from ..formats.int8 import Int8
 from ..passes.graph.sites import AttentionSite, Heads, Pages, Scores
 from .interface import AttentionKernel, Device, Refusal, refuse_dtype, refuse_float_cache
@@ -19,6 +20,8 @@ from .quantized import SCHEMES, LibraryKernel
 _PALLAS = "torch_xla.experimental.custom_kernel"
 _LANES = 128
 """A head's channels must fill whole vectors of a TPU."""
+_HIDDEN = -1e30
+"""A padded key's score. It stays finite when the kernel scales it and adds its causal mask."""
 
 
 def _refuse(device: Device, needs_tpu: bool) -> Refusal | None:
@@ -63,10 +66,18 @@ class XlaInt8(LibraryKernel):
         codes, scales, matrix = parts
         blocks = rotation.pad(rows.float()).reshape(-1, len(matrix))
         rows = (blocks @ matrix).reshape(-1, codes.shape[1])
-        rounds = self.activation_scheme == "dynamic"
-        y: Tensor = self._operator()(rows, codes, scales, quantize_activation=rounds)
+        y: Tensor
+        if self.activation_scheme != "dynamic":
+            # In float32, because the Pallas kernel then sums in its input's dtype.
+            y = self._operator()(rows, codes, scales)
+            return y
+        # Its tuned block sizes are all for bfloat16, which is too coarse to be rounded once more.
+        # So it gets the codes themselves, which bfloat16 holds and its own rounding keeps.
+        steps = step_for(rows)
+        rounded = (rows / steps).round().bfloat16()
+        y = self._operator()(rounded, codes, scales, quantize_activation=True)
         # XLA's maximum drops NaN, which would leave a broken row finite.
-        return torch.where(rows.isfinite().all(1, keepdim=True), y, torch.nan) if rounds else y
+        return y * torch.where(rows.isfinite().all(1, keepdim=True), steps, torch.nan)
 
 
 class XlaPagedAttention(AttentionKernel):
@@ -87,32 +98,55 @@ class XlaPagedAttention(AttentionKernel):
     def load(self) -> None:
         load_operator(_PALLAS, "xla.ragged_paged_attention")
 
-    def attend(self, query: Heads, keys: Any, scores: Scores, dtype: torch.dtype) -> Tensor:
+    def attend(self, query: Heads, keys: Any, scores: Scores, dtype: torch.dtype) -> Tensor | None:
         assert isinstance(keys, Pages)
-        q = query.token_major(dtype)
+        if scores.soft_cap:
+            # The cap would lift a padded key's score too.
+            return None
+        # The kernel takes no float16.
+        inner = dtype if dtype is torch.bfloat16 else torch.float32
+        q = query.token_major(inner)
         batch, tokens, heads, size = q.shape
         page_size = keys.pages.shape[4]
         width = -(-keys.length // page_size)
-        k, v = pages.read(*keys._replace(length=width * page_size, dtype=dtype))
+        k, v = pages.read(*keys._replace(length=width * page_size, dtype=inner))
         if scores.keep is not None:
             # The kernel has no mask for padding, so one more channel sinks those keys' scores.
             hidden = F.pad(~scores.keep, (0, k.shape[2] - keys.length)).mT.expand(*k.shape[:3], 1)
-            k = torch.cat([k, hidden.to(dtype) * (torch.finfo(dtype).min / 2)], -1)
+            k = torch.cat([k, hidden.to(inner) * _HIDDEN], -1)
             q = F.pad(q, (0, 1), value=1)
         lanes = -(-q.shape[-1] // _LANES) * _LANES
-        q, k, v = (F.pad(x, (0, lanes - x.shape[-1])) for x in (q, k, v))
-        combined = torch.stack([k, v], 2).flatten(1, 2).transpose(1, 2)
+        key_heads, group = _tiled_heads(k.shape[1], inner), heads // k.shape[1]
+        q = _padded(q, key_heads * group, lanes)
+        k, v = (_padded(x.transpose(1, 2), key_heads, lanes) for x in (k, v))
+        combined = torch.stack([k, v], 3).reshape(batch * width, page_size, -1, lanes)
         numbers = functools.partial(torch.arange, dtype=torch.int32, device=q.device)
         y: Tensor = torch.ops.xla.ragged_paged_attention(
-            q.flatten(0, 1), combined.reshape(batch * width, page_size, -1, lanes), keys.lengths,
-            numbers(batch * width).view(batch, width), numbers(batch + 1) * tokens,
-            numbers(batch, batch + 1), sm_scale=scores.scale, use_kernel=True,
+            q.flatten(0, 1), combined, keys.lengths, numbers(batch * width).view(batch, width),
+            numbers(batch + 1) * tokens, numbers(batch, batch + 1), sm_scale=scores.scale,
+            use_kernel=True,
         )  # fmt: skip
-        y = y.view(batch, tokens, heads, lanes)[..., :size]
+        y = y.view(q.shape)[..., :heads, :size].to(dtype)
         if scores.keep is None:
             return y.contiguous()
         sees_any = torch.ops.qcompile.causal_mask(keys.lengths, tokens, scores.keep).any(-1, True)
         return torch.where(sees_any.transpose(1, 2), y, 0)
+
+
+def _tiled_heads(key_heads: int, dtype: torch.dtype) -> int:
+    """The fewest key heads, from this many on, that the kernel takes.
+
+    A token's keys and values must fill 1, 2, 4 or a multiple of 8 rows of 32-bit words.
+    """
+    rows_per_head = 2 * dtype.itemsize // 4
+    rows = key_heads * rows_per_head
+    tile = min(1 << (rows - 1).bit_length(), 8)
+    return -(-rows // tile) * tile // rows_per_head
+
+
+def _padded(x: Tensor, heads: int, channels: int) -> Tensor:
+    """Fills a [batch, tokens, heads, size] tensor with zeros."""
+    return F.pad(x, (0, channels - x.shape[3], 0, heads - x.shape[2]))
 
 
 KERNELS = [

@@ -1,7 +1,5 @@
 """Every provider's linear kernels against the references of `qcompile.formats`."""
 
-import functools
-
 import pytest
 import torch
 from providers import KERNELS, multiply
@@ -22,15 +20,7 @@ CASES = [
 OWN_FORMAT_KERNELS = list(
     {case.values[0]: 0 for case in CASES if case.values[0].code_type.name != "uint8"}
 )
-
-
-@pytest.fixture(autouse=True)
-def interpreted_pallas(monkeypatch):
-    from jax.experimental import pallas
-
-    monkeypatch.setattr(
-        pallas, "pallas_call", functools.partial(pallas.pallas_call, interpret=True)
-    )
+pytestmark = pytest.mark.usefixtures("interpreted_pallas")
 
 
 @pytest.mark.parametrize(("kernel", "format"), CASES)
@@ -40,8 +30,8 @@ def test_it_matches_the_reference(kernel, format, tokens, outputs, inputs, monke
     weight = rounding.quantize(torch.randn(outputs, inputs) + 0.3, format)
     x, bias = torch.randn(inputs, tokens, 1).permute(2, 1, 0), torch.randn(outputs)
     expected = product.linear(x, weight, bias, kernel.activation_scheme)
-    # A float input keeps the 11 bits of float16, or in IPEX's 4-bit product the 8 of bfloat16.
-    bits = 8 if kernel.name == "ipex_w4a16" else 11
+    # A float input keeps the 11 bits of float16. These two products keep the 8 of bfloat16.
+    bits = 8 if kernel.name in ("ipex_w4a16", "xla_w8a8_tpu") else 11
     assert error(multiply(kernel, x, weight, bias), expected) < 2**-bits
 
 

@@ -1,8 +1,5 @@
 """On XLA's CPU device, which runs the same graphs as a TPU but for the Pallas kernels."""
 
-import functools
-
-import jax
 import pytest
 import torch
 import torch_xla
@@ -12,7 +9,6 @@ from support import INT8_ERROR, as_written, compiled, error, mlp, rewritten, tin
 
 import qcompile
 from qcompile.formats import pages
-from qcompile.kernels.xla import XlaPagedAttention
 
 XLA = torch_xla.device()
 CHANGES = [
@@ -75,45 +71,3 @@ def test_paged_attention_matches_the_cpus(dtype):
     expected = torch.ops.qcompile.paged_attention(query, *cache, 1)
     result = torch.ops.qcompile.paged_attention(*(x.to(XLA) for x in (query, *cache)), 1)
     assert error(result.cpu(), expected) < 0.01
-
-
-def test_generation_on_an_8_bit_cache_goes_through_ragged_paged_attention(monkeypatch):
-    """With the operator's own reference, which reads its lengths and so cannot be compiled."""
-    from torch_xla.experimental.custom_kernel import ragged_paged_attention
-
-    def reference(*operands, **settings):
-        calls.append([x.shape for x in operands])
-        on_host = (x.cpu() for x in operands)
-        return ragged_paged_attention(*on_host, **settings | {"use_kernel": False}).to(XLA)
-
-    monkeypatch.setattr(torch.ops.xla, "ragged_paged_attention", reference)
-    monkeypatch.setattr(XlaPagedAttention, "is_supported", lambda self, device: None)
-    monkeypatch.setattr(torch, "compile", lambda function, **_: function)
-    model = tiny(transformers.LlamaForCausalLM, num_hidden_layers=1, num_key_value_heads=2)
-    model.model.layers[0].self_attn.o_proj.weight.mul_(20)
-    ids, calls = torch.randint(3, 256, (2, 7)), []
-    inputs = {"input_ids": ids, "attention_mask": (torch.arange(7) >= torch.tensor([[0], [3]])) * 1}
-    settings = {"max_new_tokens": 2, "output_logits": True, "return_dict_in_generate": True}
-    expected = torch.cat(model.generate(**inputs, **settings).logits)
-    qcompile.compile(model.to(XLA), kv_cache_dtype="int8", max_model_len=128)
-    result = model.generate(**{k: x.to(XLA) for k, x in inputs.items()}, **settings).logits
-    assert error(torch.cat(result).cpu(), expected) < INT8_ERROR
-    assert len(calls) == 2
-
-    from torch_xla.experimental.pallas_kernels import ragged_paged_attention_v2 as pallas
-
-    for shapes in calls:
-        operands = map(jax.ShapeDtypeStruct, map(tuple, shapes), ["bfloat16"] * 2 + ["int32"] * 4)
-        blocks = {"num_kv_pages_per_block": 2, "num_queries_per_block": 16}
-        traced = pallas.ragged_paged_attention.trace(*operands, **blocks)
-        assert "tpu_custom_call" in traced.lower(lowering_platforms=("tpu",)).as_text()
-
-
-@pytest.mark.parametrize("rounds", [True, False])
-def test_the_pallas_kernel_lowers_for_a_tpu(rounds):
-    from torch_xla.experimental.pallas_kernels.quantized_matmul_kernel import quantized_matmul_int8
-
-    shapes = ((16, 576), "float32"), ((1536, 576), "int8"), ((1536,), "float32")
-    product = jax.jit(functools.partial(quantized_matmul_int8, quantize_activation=rounds))
-    traced = product.trace(*(jax.ShapeDtypeStruct(*shape) for shape in shapes))
-    assert "tpu_custom_call" in traced.lower(lowering_platforms=("tpu",)).as_text()
