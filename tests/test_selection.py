@@ -151,7 +151,7 @@ DEVICES = {
     "no native module": Device("cpu", native_error="absent"),
     **{f"sm{n}": Device("cuda", capability=divmod(n, 10)) for n in (70, 75, 80, 86, 89, 90)},
     **{name: Device("xla", name) for name in ("TPU v5 lite", "TPU v5p", "TPU v6 lite", "cpu")},
-    "Intel GPU": Device("xpu", "Arc"),
+    "Intel GPU": Device("xpu", "Arc", libraries={"intel_extension_for_pytorch": "2.8.10+xpu"}),
     "Intel GPU, torch 2.13": Device("xpu", "Arc", libraries={"torch": "2.13.0+xpu"}),
 }
 
@@ -178,6 +178,7 @@ def test_the_route_of_every_format_dtype_and_device_is_pinned():
         ("sm90", {"libraries": {"torch": "2.8.0"}}, "needs triton 3.4 or later; install"),
         ("sm90", {"libraries": LIBRARIES | {"triton": "3.1.0"}}, "got 3.1.0; install"),
         ("TPU v5p", {"libraries": LIBRARIES | {"torch": "2.13.0+cpu"}}, "install torch==2.8.*"),
+        ("Intel GPU, torch 2.13", {"weight_dtype": "int4"}, "needs a +xpu build"),
     ],
 )
 def test_a_refusal_says_what_is_missing(device, settings, reason):

@@ -16,7 +16,14 @@ from ..formats.nibbles import join_nibbles
 from ..formats.uint4 import Uint4
 from ..formats.uint8 import Uint8
 from ..passes.graph.sites import AttentionSite, Heads, LinearSite, Pages, Scores
-from .interface import AttentionKernel, Device, Refusal, refuse_dtype, refuse_float_cache
+from .interface import (
+    AttentionKernel,
+    Device,
+    MissingLibrary,
+    Refusal,
+    refuse_dtype,
+    refuse_float_cache,
+)
 from .libraries import load_operator, refuse_extension
 from .quantized import LibraryKernel, WeightOnlyKernel
 
@@ -55,13 +62,19 @@ class IpexInt4(IpexLinear):
         super().__init__(name, Uint4())
         self.device_type = device_type
 
+    def is_supported(self, device: Device) -> Refusal | None:
+        found = device.libraries.get(_LIBRARY, "none")
+        if self.device_type == "xpu" and not found.endswith("+xpu"):
+            # The extra installs the build for CPUs, which refuses a weight on any other device.
+            return Refusal(MissingLibrary(f"needs a +xpu build of {_LIBRARY}, got {found}"))
+        return super().is_supported(device)
+
     def can_implement(self, site: LinearSite) -> Refusal | None:
         if self.device_type == "xpu" and site.input_dtype is not torch.float16:
             return Refusal(f"needs float16 activations, got {site.input_dtype}")
         return super().can_implement(site)
 
     def lay_out_codes(self, weight: Quantized) -> tuple[_Prepacked]:
-        from intel_extension_for_pytorch import quantization
         from intel_extension_for_pytorch.llm.quantization import (
             IPEXWeightOnlyQuantizedLinear,
             QuantMethod,
@@ -73,14 +86,11 @@ class IpexInt4(IpexLinear):
         codes, scales, zeros = (F.pad(x, (0, 0, 0, -len(x) % 64)) for x in (codes, scales, zeros))
         dtype = torch.float32 if self.device_type == "cpu" else torch.float16
         parts = _awq_words(codes), scales.T.to(dtype).contiguous(), _awq_words(zeros)
-        recipe = quantization.get_weight_only_quant_qconfig_mapping(
-            weight_dtype=quantization.WoqWeightDtype.INT4, lowp_mode=quantization.WoqLowpMode.NONE
-        )
         width = format.group_width(in_features) if scales.shape[1] > 1 else -1
+        # Without a qconfig it multiplies in 16 bits, which lose far less than the codes have lost.
         layer = IPEXWeightOnlyQuantizedLinear.from_weight(
-            *parts, codes.shape[1], len(codes), recipe.global_qconfig,
-            group_size=width, quant_method=QuantMethod.AWQ_GEMM,
-        )  # fmt: skip
+            *parts, codes.shape[1], len(codes), group_size=width, quant_method=QuantMethod.AWQ_GEMM
+        )
         return (_Prepacked(layer, order, sum(part.nbytes for part in parts)),)
 
     def multiply(self, rows: Tensor, context: Any) -> Tensor:
