@@ -7,13 +7,15 @@ point leaves one whole model, and the next save finishes or removes what it left
 
 import contextlib
 import errno
-import fcntl
 import fnmatch
 import os
 import shutil
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
+from typing import NamedTuple
+
+from . import file_system
 
 _UNFINISHED, _FINISHED = ".saving-", ".saved"
 _MODEL_FILES = ("*.safetensors", "*.index*.json", "*config.json", "pytorch_model*.bin")
@@ -25,19 +27,24 @@ class CheckpointError(ValueError):
     """A checkpoint is damaged, or in a format that qcompile does not read."""
 
 
+class _OpenFile(NamedTuple):
+    path: Path
+    descriptor: int
+
+
 class Snapshot:
     """A folder's model files as they were at one moment. Being open, they outlast a save."""
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
-        self._descriptors: dict[str, int] = {}
+        self._files: dict[str, _OpenFile] = {}
         self._versions: dict[str, tuple[int, ...]] = {}
 
     def __enter__(self) -> "Snapshot":
         for _ in range(_ATTEMPTS):
             with contextlib.ExitStack() as first, contextlib.ExitStack() as second:
-                self._descriptors = _open_all(self.folder, first)
-                self._versions = _versions(self._descriptors)
+                self._files = _open_all(self.folder, first)
+                self._versions = _versions(self._files)
                 if _versions(_open_all(self.folder, second)) == self._versions:
                     self._closing = first.pop_all()
                     return self
@@ -46,17 +53,17 @@ class Snapshot:
     def __exit__(self, *_: object) -> None:
         """Other tools write into a file, where we replace it."""
         with self._closing:
-            for name, version in _versions(self._descriptors).items():
+            for name, version in _versions(self._files).items():
                 if version != self._versions[name]:
                     raise CheckpointError(
                         f"{self.folder / name} was written while it was read; load it again"
                     )
 
     def __contains__(self, name: str) -> bool:
-        return name in self._descriptors
+        return name in self._files
 
     def matching(self, pattern: str) -> list[str]:
-        return fnmatch.filter(self._descriptors, pattern)
+        return fnmatch.filter(self._files, pattern)
 
     def path_to(self, name: str) -> Path:
         """Leads to the open file, whatever has its name by now."""
@@ -64,19 +71,19 @@ class Snapshot:
             raise FileNotFoundError(
                 errno.ENOENT, os.strerror(errno.ENOENT), str(self.folder / name)
             )
-        return Path("/dev/fd", str(self._descriptors[name]))
+        return file_system.path_to_open_file(*self._files[name])
 
 
-def _open_all(folder: Path, closing: contextlib.ExitStack) -> dict[str, int]:
+def _open_all(folder: Path, closing: contextlib.ExitStack) -> dict[str, _OpenFile]:
     """Looks where a file moves from before where it moves to, and so never misses one."""
-    descriptors: dict[str, int] = {}
+    files: dict[str, _OpenFile] = {}
     for place in (folder / _FINISHED, folder):
         for name in _model_files(place):
-            if name not in descriptors:
+            if name not in files:
                 with contextlib.suppress(FileNotFoundError):
-                    descriptors[name] = os.open(place / name, os.O_RDONLY)
-                    closing.callback(os.close, descriptors[name])
-    return descriptors
+                    descriptor = closing.enter_context(file_system.opened(place / name))
+                    files[name] = _OpenFile(place / name, descriptor)
+    return files
 
 
 def _model_files(place: Path) -> list[str]:
@@ -87,8 +94,8 @@ def _model_files(place: Path) -> list[str]:
     return sorted({name for pattern in _MODEL_FILES for name in fnmatch.filter(names, pattern)})
 
 
-def _versions(descriptors: dict[str, int]) -> dict[str, tuple[int, ...]]:
-    stats = {name: os.fstat(descriptor) for name, descriptor in descriptors.items()}
+def _versions(files: dict[str, _OpenFile]) -> dict[str, tuple[int, ...]]:
+    stats = {name: os.fstat(file.descriptor) for name, file in files.items()}
     return {name: (stat.st_ino, stat.st_size, stat.st_mtime_ns) for name, stat in stats.items()}
 
 
@@ -104,7 +111,7 @@ def replacing_files(folder: Path, outdated: str | None = None) -> Iterator[Path]
     Other files that match `outdated` are then removed.
     """
     folder.mkdir(parents=True, exist_ok=True)
-    with _only_writer(folder):
+    with file_system.locked(folder):
         for abandoned in folder.glob(f"{_UNFINISHED}*"):
             shutil.rmtree(abandoned)
         _move_up(folder)
@@ -113,8 +120,7 @@ def replacing_files(folder: Path, outdated: str | None = None) -> Iterator[Path]
             shutil.copymode(folder, scratch)
             yield scratch
             for path in (*scratch.iterdir(), scratch):
-                with _opened(path) as descriptor:
-                    os.fsync(descriptor)
+                file_system.flush(path)
             written = {path.name for path in scratch.iterdir()}
             scratch.rename(folder / _FINISHED)
         finally:
@@ -130,27 +136,3 @@ def _move_up(folder: Path) -> None:
         for path in sorted(finished.iterdir()):
             path.replace(folder / path.name)
         finished.rmdir()
-
-
-@contextlib.contextmanager
-def _only_writer(folder: Path) -> Iterator[None]:
-    """Waits for other saves. The lock needs no file, and ends with its process."""
-    with _opened(folder) as descriptor, contextlib.ExitStack() as unlocking:
-        try:
-            fcntl.flock(descriptor, fcntl.LOCK_EX)
-            # Closing would not do, if a process that was forked meanwhile has it open too.
-            unlocking.callback(fcntl.flock, descriptor, fcntl.LOCK_UN)
-        except OSError as error:
-            # Some network file systems cannot lock a folder.
-            if error.errno not in (errno.EBADF, errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP):
-                raise
-        yield
-
-
-@contextlib.contextmanager
-def _opened(path: Path) -> Iterator[int]:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        yield descriptor
-    finally:
-        os.close(descriptor)
