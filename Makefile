@@ -1,6 +1,8 @@
 # Each target sets up what it needs in .venv. It takes Python 3.10 or later and a C++17 compiler.
 PYTHON ?= python3
 BENCHMARK ?= speed
+CLANG ?= clang++
+CLANG_FLAGS ?= -O0
 BIN := .venv/bin
 SOURCES := CMakeLists.txt pyproject.toml $(shell find csrc -type f)
 CXX_FILES := $(shell find csrc benchmarks tests -name '*.h' -o -name '*.c' -o -name '*.cpp')
@@ -8,8 +10,11 @@ PYTEST := pytest -q -n auto --maxprocesses 4
 NATIVE_TESTS := $(patsubst %,tests/test_%.py,cache fused_operators kernels program steps)
 CORE_TESTS := $(patsubst %,tests/test_%.py,\
   attention cache generation gradients in_place kernels linear shortcuts watch weights writes) tests/torch_internals
+CONFIGURE_MODULE = $(BIN)/cmake -S . -B $(@D) -DPython_EXECUTABLE=$(abspath $(BIN))/python \
+  -Dnanobind_DIR="$$($(BIN)/python -m nanobind --cmake_dir)"
+TEST_OTHER_BUILD := PYTHONPATH=tests $(BIN)/$(PYTEST) -p other_build
 
-.PHONY: demo test test-slow test-sanitizers test-devices test-transformers test-install test-vllm lint bench
+.PHONY: demo test test-slow test-sanitizers test-clang test-cross test-devices test-transformers test-install test-vllm lint bench
 
 demo: .venv/.built
 	$(BIN)/qcompile bench
@@ -24,8 +29,15 @@ test-slow: .venv/.owners
 # Python is not built with the sanitizer, so its library and the C++ one must load first.
 test-sanitizers: .venv/.built build/sanitized/.built
 	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
-	  ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1 PYTHONPATH=tests \
-	  $(BIN)/$(PYTEST) -p sanitized --capture=sys $(NATIVE_TESTS)
+	  ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1 NATIVE_BUILD=build/sanitized \
+	  $(TEST_OTHER_BUILD) --capture=sys $(NATIVE_TESTS)
+
+test-clang: .venv/.built build/clang$(CLANG_FLAGS)/.built
+	NATIVE_BUILD=build/clang$(CLANG_FLAGS) $(TEST_OTHER_BUILD) tests/test_kernels.py
+
+# Compiles for macOS and Windows, and checks the wheels' configuration.
+test-cross: build/aarch64-macos/.compiled build/x86_64-windows-gnu/.compiled
+	PYTHONPATH=build/tools $(BIN)/python tests/wheel_platforms.py
 
 # The newer hub's pytest plugin cannot load beside the hub that the oldest transformers needs.
 test-transformers: .venv/.built build/transformers-5.17/.ready
@@ -107,9 +119,24 @@ build/transformers-5.17/.ready: | .venv/.torch
 	touch $@
 
 build/sanitized/.built: $(SOURCES) | .venv/.torch
-	$(BIN)/cmake -S . -B build/sanitized -DQCOMPILE_SANITIZE=ON -DPython_EXECUTABLE=$(abspath $(BIN))/python \
-	  -Dnanobind_DIR="$$($(BIN)/python -m nanobind --cmake_dir)"
-	$(BIN)/cmake --build build/sanitized --parallel 2
+	$(CONFIGURE_MODULE) -DQCOMPILE_SANITIZE=ON
+	$(BIN)/cmake --build $(@D) --parallel 2
+	touch $@
+
+build/clang$(CLANG_FLAGS)/.built: $(SOURCES) | .venv/.torch
+	$(CONFIGURE_MODULE) -DQCOMPILE_WERROR=ON -DCMAKE_CXX_COMPILER=$(CLANG) -DCMAKE_CXX_FLAGS=$(CLANG_FLAGS)
+	$(BIN)/cmake --build $(@D)
+	touch $@
+
+build/tools/.ready: | .venv/.torch
+	$(BIN)/pip install -q --no-compile --upgrade --target $(@D) ziglang==0.17.1 'cibuildwheel>=4.4,<5'
+	touch $@
+
+# The folder has the name of zig's target.
+build/%/.compiled: $(SOURCES) tests/devices/step.cpp .ci/zig.cmake build/tools/.ready
+	$(BIN)/cmake -S . -B $(@D) --toolchain $(abspath .ci/zig.cmake) -DQCOMPILE_COMPILE_ONLY=ON \
+	  -DQCOMPILE_WERROR=ON -DZIG=$(abspath build/tools/ziglang/zig) -DZIG_TARGET=$*
+	$(BIN)/cmake --build $(@D)
 	touch $@
 
 # Needs Debian's g++-aarch64-linux-gnu, and qemu-user to run.

@@ -23,7 +23,7 @@ struct MaskRow {
     if (keep) scores = load<Int8>(keep + key, end - key) != 0.f ? scores : splat(fill);
     if (key < window.begin || key + kLanes > window.end) {
       const Ints keys = lane_numbers() + int(key);
-      scores = (keys >= int(window.begin)) & (keys < int(window.end)) ? scores : splat(fill);
+      scores = ((keys >= int(window.begin)) & (keys < int(window.end))) ? scores : splat(fill);
     }
     if (key + kLanes > end) scores = lane_numbers() < int(end - key) ? scores : splat(-kInfinity);
     return scores;

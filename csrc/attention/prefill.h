@@ -150,7 +150,7 @@ class PrefillAttention {
     }
   }
 
-  __attribute__((flatten, noinline)) void attend_tile(Range rows, Range keys) {
+  QCOMPILE_FLATTEN __attribute__((noinline)) void attend_tile(Range rows, Range keys) {
     multiply_tile(rows, keys);
     // Each pass over a row ends in a slow sum across lanes, which the next row's pass hides.
     float peaks[kTileRows];

@@ -126,8 +126,9 @@ void gather_runs(const RunProduct& given) {
       for (int s = 0; s < 2 * kRows; ++s)
         sums[s / 2][s % 2] = read<Sums>(results + s / 2 * product.results_stride + s % 2 * kLanes);
       const char *value = run + i * Format::kSize, *ahead = ahead_run + i * Format::kSize;
+      const std::size_t end_word = end / Format::kPerWord;
 #pragma GCC unroll 2
-      for (std::size_t word = first / Format::kPerWord; word < end / Format::kPerWord; ++word) {
+      for (std::size_t word = first / Format::kPerWord; word < end_word; ++word) {
 #pragma GCC unroll 2
         for (int k = 0; k < Format::kPerWord; ++k, ahead += ahead_stride) {
           for (int at = 0; at < kSlab * Format::kSize; at += kCacheLine)

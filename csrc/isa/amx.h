@@ -3,25 +3,12 @@
 // GCC's intrinsics do not say which memory they touch, so these are the instructions themselves.
 #pragma once
 
-#include <cpuid.h>
-#include <sys/syscall.h>
-#include <unistd.h>
-
 #include "avx512.h"
 
 namespace qcompile {
 namespace {
 
 #define QCOMPILE_HAS_MATRIX_UNIT
-
-// Linux gives the registers only to a process that asks, since they enlarge its signal frames.
-inline bool request_matrices() {
-  constexpr unsigned kTileAndInt8 = 3 << 24;
-  constexpr int kRequestPermission = 0x1023, kTileData = 18;
-  unsigned eax, ebx, ecx, edx;
-  return __get_cpuid_count(7, 0, &eax, &ebx, &ecx, &edx) && (edx & kTileAndInt8) == kTileAndInt8 &&
-         syscall(SYS_arch_prctl, kRequestPermission, kTileData) == 0;
-}
 
 QCOMPILE_INLINE void configure_matrices(const void* shapes) {
   asm volatile("ldtilecfg (%0)" : : "r"(shapes) : "memory");

@@ -61,7 +61,7 @@ QCOMPILE_INLINE void sum_levels(Floats (&sums)[kRows][kPanelVectors], const char
 }
 
 template <class Code, int kSpan, int kRows>
-__attribute__((flatten)) void multiply_block_panel(const BlockTile& given) {
+QCOMPILE_FLATTEN void multiply_block_panel(const BlockTile& given) {
   const BlockTile tile = given;
   const GroupedLayout layout = tile.layout;
   const Index ahead_step = ceil_div(layout.panel_size, layout.depth / kCodeRun);
@@ -126,8 +126,8 @@ void multiply_blocks(Index rows, BlockTile tile) {
 }
 
 // Decoding takes long enough for one stream of memory to keep up, so the panels take turns whole.
-void stream_blocks(Index rows, const Streams& streams, StreamedRows left,
-                   const GroupedLayout& layout) {
+[[maybe_unused]] void stream_blocks(Index rows, const Streams& streams, StreamedRows left,
+                                    const GroupedLayout& layout) {
   const char* panel = streams.panels.first;
   for (Index k = 0; k < streams.count; ++k, panel += streams.panels.stride) {
     const char* const next =

@@ -201,8 +201,9 @@ void multiply_grouped(Index rows, Index panels, const GroupedTile& tile,
 
 // Reads each panel from start to end, so its spans' sums wait for the scales after its codes.
 template <class Code, int kRows>
-__attribute__((flatten, noinline)) void stream_grouped(const Streams& streams, StreamedRows rows,
-                                                       const GroupedLayout& given) {
+QCOMPILE_FLATTEN __attribute__((noinline)) void stream_grouped(const Streams& streams,
+                                                               StreamedRows rows,
+                                                               const GroupedLayout& given) {
   using SpanSums = typename Code::Sums[kRows][kPanelVectors];
   const GroupedLayout layout = given;
   const Index depth = layout.depth, span = layout.format.span, count = streams.count;

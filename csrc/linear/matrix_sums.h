@@ -156,7 +156,7 @@ struct MatrixSums {
 
 #ifdef QCOMPILE_HAS_MATRIX_UNIT
 // For runtime/targets.h. An emulator or a hypervisor may offer a unit that does not work.
-bool has_working_matrices() { return request_matrices() && matrices_match_vectors(); }
+bool has_working_matrices() { return matrices_match_vectors(); }
 #endif
 
 }  // namespace qcompile

@@ -70,7 +70,8 @@ QCOMPILE_INLINE void with_rows(Index rows, Body body) {
 }
 
 template <int kRows>
-__attribute__((flatten, noinline)) void stream_int8(const Streams& streams, StreamedRows rows) {
+QCOMPILE_FLATTEN __attribute__((noinline)) void stream_int8(const Streams& streams,
+                                                            StreamedRows rows) {
   // A weight's depth is a multiple of 32.
   constexpr Index kWords = 8;
   for (Index k = 0; k < kStreams; ++k) clear(rows.sums_of(k), kRows);

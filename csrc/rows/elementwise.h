@@ -69,12 +69,12 @@ void apply(Operation operation, const Number* const* operands, Number* __restric
     case Operation::maximum:
       return each([=](Index i) {
         const Number x = a[i], y = b[i];
-        return (x > y) | (x != x) ? x : y;
+        return ((x > y) | (x != x)) ? x : y;
       });
     case Operation::minimum:
       return each([=](Index i) {
         const Number x = a[i], y = b[i];
-        return (x < y) | (x != x) ? x : y;
+        return ((x < y) | (x != x)) ? x : y;
       });
     case Operation::where:
       return each([=](Index i) {

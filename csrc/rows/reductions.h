@@ -54,7 +54,7 @@ class Pool {
   }
 
  private:
-  static Number higher(Number a, Number b) { return (a > b) | (a != a) ? a : b; }
+  static Number higher(Number a, Number b) { return ((a > b) | (a != a)) ? a : b; }
 
   const Reduction reduction_;
   Index count_;

@@ -3,8 +3,6 @@
 #include <nanobind/stl/pair.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
-#include <omp.h>
-#include <pthread.h>
 
 #include <cstring>
 #include <utility>
@@ -12,6 +10,7 @@
 #include "runtime/from_python.h"
 #include "runtime/snapshot.h"
 #include "runtime/targets.h"
+#include "runtime/thread_pool.h"
 #include "sampling/binding.h"
 
 namespace nb = nanobind;
@@ -81,9 +80,9 @@ NB_MODULE(_native, m) {
   using namespace qcompile;
   // Compiled graphs live in Dynamo's caches until the interpreter exits.
   nb::set_leak_warnings(false);
-  // A child that inherits libgomp's pool waits for threads that it does not have. The parent
-  // starts a new pool when it next needs one.
-  pthread_atfork([] { omp_pause_resource_all(omp_pause_soft); }, nullptr, nullptr);
+  // Without a pool, the import fails and no call does.
+  ThreadPool::of_torch();
+  os::before_fork([] { ThreadPool::of_torch().release_threads(); });
 
   sampling::bind(m.def_submodule("sampling"));
   nb::class_<Executable>(m, "Executable").def("run", &Executable::run);

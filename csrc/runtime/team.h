@@ -1,13 +1,12 @@
 // The threads of one call, and how they share its work.
 #pragma once
 
-#include <omp.h>
-
 #include <atomic>
 #include <exception>
 #include <thread>
 #include <vector>
 
+#include "runtime/thread_pool.h"
 #include "simd/simd.h"
 
 namespace qcompile {
@@ -168,16 +167,16 @@ void run_team(int threads, Body body) {
   if (threads == 1) return body(Team{});
   Team::Shared shared(threads);
   std::exception_ptr failure;
-#pragma omp parallel num_threads(threads)
-  try {
-    body(Team{omp_get_thread_num(), omp_get_num_threads(), &shared});
-  } catch (const Barrier::Abandoned&) {
-  } catch (...) {
-    // An exception that left the parallel region would end the process.
-#pragma omp critical
-    failure = std::current_exception();
-    shared.barrier.abandon(omp_get_num_threads());
-  }
+  std::atomic<bool> has_failed{false};
+  ThreadPool::of_torch().run(threads, [&](int index, int size) {
+    try {
+      body(Team{index, size, &shared});
+    } catch (const Barrier::Abandoned&) {
+    } catch (...) {
+      if (!has_failed.exchange(true)) failure = std::current_exception();
+      shared.barrier.abandon(size);
+    }
+  });
   if (failure) std::rethrow_exception(failure);
 }
 

@@ -1,13 +1,11 @@
 // The memory that each thread keeps between calls.
 #pragma once
 
-#include <sys/mman.h>
-
-#include <cstdlib>
 #include <memory>
 #include <new>
 #include <vector>
 
+#include "runtime/os.h"
 #include "simd/simd.h"
 
 namespace qcompile {
@@ -16,12 +14,10 @@ namespace {
 constexpr Index kHugePage = 2 << 20;
 
 // Fresh memory otherwise faults on each 4 kB, which can cost more than computing its content.
-inline void ask_for_huge_pages([[maybe_unused]] void* data, [[maybe_unused]] Index size) {
-#ifdef MADV_HUGEPAGE
+inline void ask_for_huge_pages(void* data, Index size) {
   const auto start = reinterpret_cast<Index>(data);
   const Index first = round_up(start, kHugePage), end = (start + size) / kHugePage * kHugePage;
-  if (first < end) madvise(reinterpret_cast<void*>(first), end - first, MADV_HUGEPAGE);
-#endif
+  if (first < end) os::use_huge_pages(reinterpret_cast<void*>(first), end - first);
 }
 
 // Uninitialized memory, valid for this object's scope. A thread's n-th live request reuses its
@@ -48,7 +44,7 @@ class Workspace {
   }
 
  private:
-#ifdef __SANITIZE_ADDRESS__
+#ifdef QCOMPILE_SANITIZE
   // The sanitizer sees only what goes past the end of an allocation.
   static constexpr Index kLargestKept = 0;
 #else
@@ -56,7 +52,8 @@ class Workspace {
 #endif
 
   struct Free {
-    void operator()(void* data) const { std::free(data); }
+    std::align_val_t alignment;
+    void operator()(void* data) const { ::operator delete(data, alignment); }
   };
   struct Block {
     std::unique_ptr<void, Free> data;
@@ -75,10 +72,11 @@ class Workspace {
   static Block allocate(Index size) {
     const Index alignment = size >= kHugePage / 4 ? kHugePage : 4096;
     if (kLargestKept > 0) size = round_up(size, alignment);
-    void* data;
-    if (posix_memalign(&data, alignment, size)) throw std::bad_alloc();
+    // The sanitizer ends the process where the other form would throw.
+    void* const data = ::operator new(size, std::align_val_t(alignment), std::nothrow);
+    if (!data) throw std::bad_alloc();
     ask_for_huge_pages(data, size);
-    return {std::unique_ptr<void, Free>(data), size};
+    return {std::unique_ptr<void, Free>(data, {std::align_val_t(alignment)}), size};
   }
 
   Pool& pool_;

@@ -1,6 +1,10 @@
 // Looking up 4-bit indices in a table of 16 entries that stays in registers.
 #pragma once
 
+#ifdef __aarch64__
+#include <arm_neon.h>
+#endif
+
 #include "simd/simd.h"
 
 namespace qcompile {
@@ -13,7 +17,7 @@ QCOMPILE_INLINE Ints look_up_bytes(const std::uint8_t (&table)[16], Ints indices
 #elif defined(__AVX2__) && QCOMPILE_LANES == 8
   const __m256i entries = _mm256_broadcastsi128_si256(read<__m128i>(table));
   return Ints(_mm256_shuffle_epi8(entries, __m256i(indices)));
-#elif defined(__ARM_FEATURE_DOTPROD)
+#elif defined(__aarch64__)
   return Ints(vqtbl1q_u8(vld1q_u8(table), uint8x16_t(indices)));
 #else
   std::uint8_t bytes[sizeof indices];

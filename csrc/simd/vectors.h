@@ -8,6 +8,13 @@
 
 #define QCOMPILE_INLINE inline __attribute__((always_inline))
 
+// Inlines all that a function calls. A sanitizer would check each copy, which is slow to compile.
+#ifdef QCOMPILE_SANITIZE
+#define QCOMPILE_FLATTEN
+#else
+#define QCOMPILE_FLATTEN __attribute__((flatten))
+#endif
+
 namespace qcompile {
 namespace {
 

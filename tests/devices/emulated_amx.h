@@ -7,6 +7,7 @@
 #include <immintrin.h>
 
 #include <array>
+#include <atomic>
 #include <cmath>
 #include <cstdio>
 #include <cstdlib>
@@ -115,8 +116,8 @@ struct Matrices {
 thread_local Matrices matrices;
 
 struct Products {
-  long count = 0;
-  ~Products() { std::fprintf(stderr, "%ld\n", count); }
+  std::atomic<long> count = 0;
+  ~Products() { std::fprintf(stderr, "%ld\n", count.load()); }
 } products;
 
 }  // namespace twin
@@ -153,8 +154,6 @@ namespace qcompile {
 namespace {
 
 #define QCOMPILE_HAS_MATRIX_UNIT
-
-inline bool request_matrices() { return true; }
 
 // Takes only palette 1 with eight whole registers, and every reserved byte zero.
 inline void configure_matrices(const void* shapes) {
@@ -194,7 +193,6 @@ TWIN void dot_matrices() {
     for (int word = is_broken; word < 16; ++word)
       sums[row] = dot_bytes(sums[row], splat(std::int32_t(left[row][word])), right[word]);
   }
-#pragma omp atomic
   ++twin::products.count;
 }
 
