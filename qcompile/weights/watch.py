@@ -188,12 +188,14 @@ def _is_private_file_map(tensor: Tensor) -> bool:
     maps, start = Path("/proc/self/maps"), address(tensor)
     if not tensor.is_cpu or not maps.exists():
         return False
-    for line in maps.read_bytes().splitlines():
-        span, _, details = line.partition(b" ")
-        low, _, high = span.partition(b"-")
-        if start < int(high, 16):
-            permissions, _, _, inode = details.split()[:4]
-            return int(low, 16) <= start and permissions.endswith(b"p") and inode != b"0"
+    # Line by line, since weights lie before the thousands of lines for libraries.
+    with maps.open("rb") as lines:
+        for line in lines:
+            span, _, details = line.partition(b" ")
+            low, _, high = span.partition(b"-")
+            if start < int(high, 16):
+                permissions, _, _, inode = details.split()[:4]
+                return int(low, 16) <= start and permissions.endswith(b"p") and inode != b"0"
     return False
 
 
