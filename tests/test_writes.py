@@ -17,6 +17,7 @@ def fill_second(source: torch.Tensor, target: torch.Tensor) -> None:
 WRITES = {
     "dropout module": lambda m, h: m.dropout(h),
     "positional flag": lambda m, h: F.alpha_dropout(h, 0.5, True, True),
+    "after a like call": lambda m, h: [F.alpha_dropout(h, 0.5, True, x) for x in (False, True)],
     "hardtanh": lambda m, h: F.hardtanh(h, -0.1, 0.1, True),
     "out": lambda m, h: torch.mul(h.flip(0), 2, out=h),
     "foreach": lambda m, h: torch._foreach_mul_([h.clone(), h], -1),

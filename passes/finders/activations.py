@@ -1,6 +1,7 @@
 """Finds activations by what they compute, which covers every way of writing GELU."""
 
 import functools
+import itertools
 import operator
 from collections.abc import Callable
 from typing import Any
@@ -86,14 +87,15 @@ def _constant(argument: Any) -> Any:
 
 
 def _recognize(values: Tensor) -> str | None:
-    for name, expected in _expected().items():
-        if values.dtype is expected.dtype and torch.allclose(
-            values, expected, _TOLERANCE, _TOLERANCE
-        ):
-            return name
-    return None
+    expected, tolerances = _expected()
+    if values.dtype is not expected.dtype:
+        return None
+    agrees = ((values - expected).abs() <= tolerances).all(-1).tolist()
+    return next(itertools.compress(nodes.ACTIVATIONS, agrees), None)
 
 
 @functools.cache
-def _expected() -> dict[str, Tensor]:
-    return {name: function(_probe()) for name, function in nodes.ACTIVATIONS.items()}
+def _expected() -> tuple[Tensor, Tensor]:
+    """A row of values for each activation, and how far a formula may be from each value."""
+    expected = torch.stack([function(_probe()) for function in nodes.ACTIVATIONS.values()])
+    return expected, _TOLERANCE * (1 + expected.abs())

@@ -22,6 +22,7 @@ from ..passes.graph.editing import add_input, copy_graph
 from ..passes.graph.sites import LinearSite, Site
 from ..passes.graph.spellings import call
 from ..passes.graph.values import example
+from ..torch_internals.tensors import new_fake
 from .capture import Captured
 from .comparing import Compare, add_comparisons
 from .lowering import Lowered
@@ -188,9 +189,7 @@ class GraphPlanner(Planner):
         if isinstance(kernel, PackedKernel) and place.node is not None:
             stack = place.view.shape[:-2] if place.kind == "linear" else ()
             shape = *stack, *packing.packed_shape(kernel.layout)
-            constant.meta["example_value"] = example(place.node).new_empty(
-                shape, dtype=packing.DTYPE
-            )
+            constant.meta["example_value"] = new_fake(example(place.node), shape, packing.DTYPE)
         return constant
 
     def _use_kernel(self, site: Node, kernel: Kernel, constant: Node | None) -> None:

@@ -1,11 +1,11 @@
 """Where a tensor lies, who holds it, and autograd's modes."""
 
 import operator
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 import torch
 from torch import Tensor, UntypedStorage
-from torch._subclasses.fake_tensor import FakeTensor
+from torch._subclasses.fake_tensor import FakeTensor, unset_fake_temporarily
 
 
 def _address_by_storage(tensor: Tensor) -> int:
@@ -32,6 +32,13 @@ def forget_real_tensors(fakes: Iterable[object]) -> None:
     """Tracing leaves weak references to the weights, which make `swap_tensors` fail."""
     for mode in {fake.fake_mode for fake in fakes if isinstance(fake, FakeTensor)}:
         mode.fake_tensor_converter.meta_converter.describer.lookup_tensor.clear()
+
+
+def new_fake(like: FakeTensor, shape: Sequence[int], dtype: torch.dtype) -> FakeTensor:
+    """As `like.new_empty`, which takes ten times as long."""
+    with unset_fake_temporarily():
+        plain = torch.empty(shape, dtype=dtype, device="meta")
+    return FakeTensor(like.fake_mode, plain, like.fake_device)
 
 
 def has_forward_gradients() -> bool:

@@ -32,7 +32,8 @@ class WriteLog(TorchDispatchMode):
             tensors = [x for x in tree_leaves(value) if isinstance(x, Tensor)]
             if tensors and schema.is_mutable(name):
                 self.storages.update(x.untyped_storage() for x in tensors)
-        return func(*args, **kwargs or {})
+        # Without a result, running it would add nothing for the rest of the call to go on with.
+        return func(*args, **kwargs or {}) if func._schema.returns else None
 
 
 def declares_a_write(target: Callable[..., Any] | str) -> bool:
