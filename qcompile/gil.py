@@ -17,13 +17,14 @@ _settings: list[tuple[float, tuple[int, int, int]]] = []
 def letting_others_run() -> Iterator[None]:
     """Each of torch's operators gives up the GIL, and would wait 5 ms to get it back.
 
-    A full garbage collection keeps it for a third of a second, and so waits until the end.
+    A full garbage collection keeps it for a third of a second. So only the youngest objects are
+    collected until the end, and a trace's temporaries never grow old enough to bring one on.
     """
     with _lock:
         _settings.append((sys.getswitchinterval(), gc.get_threshold()))
-        interval, (young, middle, _) = _settings[0]
+        interval, (young, *_) = _settings[0]
         sys.setswitchinterval(min(interval, _SHORT_INTERVAL))
-        gc.set_threshold(young, middle, _NEVER)
+        gc.set_threshold(young, _NEVER, _NEVER)
     try:
         yield
     finally:

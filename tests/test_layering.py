@@ -8,7 +8,7 @@ from pathlib import Path
 from support import run_python
 
 LAYERS = [
-    {"facts", "gil"},
+    {"facts", "frames", "gil"},
     {"torch_internals", "parsing", "messages", "outputs", "passes", "formats"},
     {"config", "program"},
     {"kernels"},

@@ -136,6 +136,24 @@ def test_dynamos_own_guards_see_a_change_in_a_copied_layer(monkeypatch):
     assert error(model(x), as_written(model, x)) < 1e-5
 
 
+@pytest.mark.parametrize("is_direct", [True, False])
+def test_a_copied_layers_weight_of_another_layout_is_traced_anew(monkeypatch, is_direct):
+    monkeypatch.setattr(qcompile.frontend.tracing, "may_call_directly", lambda: is_direct)
+    model, x = qcompile.compile(stack(), **FLOAT), torch.randn(2, 5, 64)
+    model(x)
+    model.blocks[2].norm.weight.data = torch.randn(64, 2)[:, 0]
+    assert error(model(x), as_written(model, x)) < 1e-5
+
+
+def test_the_operators_of_the_paged_cache_are_traced_for_one_layer(monkeypatch):
+    from qcompile.torch_internals.tracing import layers
+
+    found, real = [], layers._set_layer
+    monkeypatch.setattr(layers, "_set_layer", lambda x, n: found.append(n) or real(x, n))
+    assert_alike(*pair(llama(num_hidden_layers=3), **FLOAT), limit=1e-4)
+    assert set(found) == {1, 2}
+
+
 def count(_, x, state):
     state.depth += 1
     return x * state.depth

@@ -17,6 +17,7 @@ from ..backend import ModelBackend
 from ..compiler.stored_plans import StalePlan
 from ..facts.checking import Check, Fact, hold, known_from
 from ..facts.expressions import Inexpressible
+from ..frames import with_room_for_frames
 from ..gil import letting_others_run
 from ..torch_internals.dynamo import (
     CompileFrame,
@@ -202,7 +203,7 @@ class Traced:
 
     def _gate(self, frame: Any, compile_frame: CompileFrame) -> None:
         with self._owner.steering(), letting_others_run():
-            self._compile_frame(frame, compile_frame)
+            with_room_for_frames(lambda: self._compile_frame(frame, compile_frame))
 
     def _compile_frame(self, frame: Any, compile_frame: CompileFrame) -> None:
         self._thread.is_entry = frame.f_code is self._code

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from ..messages import require
+from ..torch_internals.dynamo import alike_for_each_layer
 
 require("transformers", "qcompile.KVCache")
 from transformers import Cache  # noqa: E402
@@ -17,6 +18,15 @@ class Pool(NamedTuple):
     pages: Tensor
     scales: Tensor | None
     table: Tensor
+
+
+@alike_for_each_layer
+def _append_and_read(
+    layer: int, pool: tuple[Any, ...], keys: Tensor, values: Tensor, total: int, /
+) -> tuple[Tensor, Tensor]:
+    torch.ops.qcompile.cache_append(*pool, layer, keys, values)
+    keys, values = torch.ops.qcompile.cache_read(*pool, layer, total, values.dtype)
+    return keys, values
 
 
 class Step(Cache):
@@ -39,11 +49,10 @@ class Step(Cache):
     def update(
         self, key_states: Tensor, value_states: Tensor, layer_idx: int, *args: Any, **kwargs: Any
     ) -> tuple[Tensor, Tensor]:
-        cache = self.pages, self.scales, self.table, self.lengths, layer_idx
-        torch.ops.qcompile.cache_append(*cache, key_states, value_states)
-        keys, values = torch.ops.qcompile.cache_read(*cache, self.total, value_states.dtype)
+        pool = self.pages, self.scales, self.table, self.lengths
+        states = _append_and_read(layer_idx, pool, key_states, value_states, self.total)
         self.written += (layer_idx,)
-        return keys, values
+        return states
 
     def get_seq_length(self, layer_idx: int = 0) -> int:
         return self.total if layer_idx in self.written else self.total - self.new

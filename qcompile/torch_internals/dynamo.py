@@ -14,8 +14,10 @@ from torch.fx import GraphModule, _symbolic_trace
 _frames: Any = torch._C._dynamo.eval_frame
 _Action, _Strategy = _frames._FrameAction, _frames._FrameExecStrategy
 _Predicate = TypeVar("_Predicate", bound=Callable[..., bool])
+_Function = TypeVar("_Function", bound=Callable[..., Any])
 
 ON_EXAMPLES: set[CodeType] = set()
+ALIKE_FOR_EACH_LAYER: set[CodeType] = set()
 
 
 def unwrap(model: Any) -> Any:
@@ -68,6 +70,17 @@ def on_examples(function: _Predicate) -> _Predicate:
     Called on a trace's example values, it adds the same guards in a tenth of the time.
     """
     ON_EXAMPLES.add(function.__code__)
+    return function
+
+
+def alike_for_each_layer(function: _Function) -> _Function:
+    """Marks a function that is traced for one layer of a cache, and copied for the others.
+
+    It takes that layer, and then tensors and plain values, all by position. It only calls
+    operators, which get the layer as their argument `layer`, and whose results' layouts do not
+    depend on it.
+    """
+    ALIKE_FOR_EACH_LAYER.add(function.__code__)
     return function
 
 

@@ -5,6 +5,7 @@ those hold for another block, its arguments have the same layouts, and no object
 reach has changed meanwhile, then tracing it would give the same nodes. Anything else is traced.
 """
 
+import contextlib
 import functools
 import re
 from collections import defaultdict
@@ -14,15 +15,25 @@ from typing import Any
 import torch
 from torch._dynamo.variables import UserMethodVariable, VariableTracker
 from torch._dynamo.variables.lazy import LazyConstantVariable
-from torch.fx import Node, map_arg
+from torch.fx import Node
 
 from ...facts.checking import Check, Fact, hold
 from ...facts.expressions import Expression, Inexpressible, Known, evaluate, substitute
-from .fakes import example_for
 from .guards import Questions, guard_with, modes
 from .journal import Journal
 from .outlines import Outlines, example, is_same_layout, layout, mapped, match
-from .templates import CacheCall, Template, can_copy, is_size, nodes_in, opaque_in, reads, steps_of
+from .sources import moved_source
+from .templates import (
+    CacheCall,
+    Template,
+    can_copy,
+    copy_node,
+    is_size,
+    nodes_in,
+    opaque_in,
+    reads,
+    steps_of,
+)
 
 _IN_A_LIST = re.compile(r"\._modules\['\w+'\]$")
 _KINDS = 4
@@ -208,8 +219,8 @@ class Blocks:
 
     def _aliased(self) -> dict[str, str]:
         """The sources of objects that the trace has also reached in a second way, and that way."""
-        settings = ((g, getattr(g.create_fn, "keywords", {})) for g in self._output.guards)
-        return {s["source_b"].name: guard.name for guard, s in settings if "source_b" in s}
+        guards = [x for x in self._output.guards if type(x.create_fn) is functools.partial]
+        return {b.name: x.name for x in guards if (b := x.create_fn.keywords.get("source_b"))}
 
     def _has_one_route(self, block: Any, template: Template) -> bool:
         """Otherwise a test such as `self is last` could tell it from the template, unguarded."""
@@ -225,14 +236,16 @@ class Blocks:
         nodes: dict[Node, Node], moved: Known, facts: list[Fact],
     ) -> Any:  # fmt: skip
         self._rest_on(self._copied, facts)
+        laid_out = {x.operands[0] for x, _ in facts if x.operation == "tensor_layout"}
+        sources = {template.source: block.source}
         for node, source in template.inputs.items():
             if isinstance(example(node), torch.Tensor) and node not in nodes:
-                own = source.clone(lambda x: block.source if x == template.source else x)
-                value = evaluate(self._questions.sources.expression(own), self._questions.known)
-                found = self._outlines.of(VariableTracker.build(tx, value, own))
-                if block.source.name not in own.name or not match(node, found, {}, True):
+                own = moved_source(source, sources)
+                place = substitute(self._questions.sources.expression(source), moved)
+                value = evaluate(place, self._questions.known)
+                nodes[node] = self._add_input(tx, value, own, has_fact=place in laid_out)
+                if block.source.name not in own.name or not match(node, nodes[node], {}, True):
                     self._give_up(block)
-                nodes[node] = found
 
         def move(leaf: Any) -> Any:
             return nodes.get(leaf, leaf) if isinstance(leaf, Node) else substitute(leaf, moved)
@@ -240,7 +253,7 @@ class Blocks:
         for step in template.steps:
             if isinstance(step, Node):
                 # Equal layouts have equal sizes, so the template's nodes for those will do.
-                nodes[step] = step if is_size(step) else self._copy_node(step, move)
+                nodes[step] = step if is_size(step) else copy_node(self._output, step, move)
                 continue
             call = functools.partial(step.method.call_function, tx)
             self._trace_cache(tx, step.method, mapped(step.arguments, move), call)
@@ -248,11 +261,12 @@ class Blocks:
                 self._give_up(block)
         return self._outlines.variable(tx, mapped(template.result, move))
 
-    def _copy_node(self, old: Node, move: Callable[[Node], Node]) -> Node:
-        args, kwargs = map_arg((old.args, old.kwargs), move)
-        new: Node = self._output.current_tracer.create_node(old.op, old.target, args, kwargs)
-        new.meta["example_value"] = example_for(new, old)
-        return new
+    def _add_input(self, tx: Any, value: Any, source: Any, has_fact: bool) -> Any:
+        """Dynamo's one guard on a weight that it sees for the first time would repeat the fact."""
+        is_new_weight = type(value) is torch.nn.Parameter and value not in self._output.side_effects
+        unguarded = self._output.tracing_context.guards_context.skip_guard_install
+        with unguarded() if has_fact and is_new_weight else contextlib.nullcontext():
+            return self._outlines.of(VariableTracker.build(tx, value, source))
 
     def _give_up(self, block: Any) -> None:
         self._refused.add(type(block.value))

@@ -1,5 +1,6 @@
 """Makes fake tensors by copying. Building one from symbolic sizes takes twenty times as long."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -9,13 +10,12 @@ from torch.fx import Node
 from .outlines import example, leaves
 
 
-def example_for(copy: Node, original: Node) -> Any:
-    """Laid out as the original's, and sharing memory with its own inputs as that does."""
-    olds, news = ([leaves(example(x)) for x in _arguments(node)] for node in (original, copy))
+def example_for(original: Node, move: Callable[[Node], Node]) -> Any:
+    """For a copy on moved inputs: laid out as the original's, and sharing memory as that does."""
     pairs = [
         pair
-        for old, new in zip(olds, news, strict=True)
-        for pair in zip(old, new, strict=True)
+        for x in original.all_input_nodes
+        for pair in zip(leaves(example(x)), leaves(example(move(x))), strict=True)
         if isinstance(pair[0], FakeTensor)
     ]
 
@@ -35,11 +35,6 @@ def example_for(copy: Node, original: Node) -> Any:
         return same
 
     return renewed(example(original))
-
-
-def _arguments(node: Node) -> list[Node]:
-    """Unlike `all_input_nodes`, with each as often as it is given."""
-    return [x for x in leaves((node.args, node.kwargs)) if isinstance(x, Node)]
 
 
 def _place(x: Any) -> tuple[Any, Any, Any]:

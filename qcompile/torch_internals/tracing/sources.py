@@ -1,9 +1,12 @@
 """Dynamo says where it found an object with a *source*, which prints as Python. This reads one."""
 
 import ast
+import dataclasses
 import functools
 from collections.abc import Callable, Mapping
 from typing import Any
+
+from torch._guards import Source
 
 from ...facts.expressions import ROOTS, Expression, Inexpressible
 
@@ -110,6 +113,17 @@ class Sources:
                 parts = [make(_SIGNS[type(s)], *sides[i : i + 2]) for i, s in enumerate(signs)]
                 return parts[0] if len(parts) == 1 else make("all", *parts)
         raise Inexpressible(f"Dynamo reads {ast.unparse(node)}")
+
+
+def moved_source(source: Any, moved: dict[Any, Any]) -> Any:
+    """`moved` starts with the sources to replace, and gains each one on the way."""
+    if source not in moved:
+        fields = {x.name: getattr(source, x.name) for x in dataclasses.fields(source)}
+        parts = {
+            name: moved_source(x, moved) for name, x in fields.items() if isinstance(x, Source)
+        }
+        moved[source] = dataclasses.replace(source, **parts)
+    return moved[source]
 
 
 def name_of(source: Any) -> str:

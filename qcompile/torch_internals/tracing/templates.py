@@ -1,15 +1,15 @@
 """The trace of one block, kept so that it can be repeated for another."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
-from torch.fx import Node
+from torch.fx import Node, map_arg
 
 from ...facts.checking import Fact
 from ...facts.expressions import Expression
-from .fakes import keeps_dtypes
+from .fakes import example_for, keeps_dtypes
 from .journal import Mark
 from .outlines import Opaque, example, leaves
 
@@ -86,6 +86,14 @@ def can_copy(steps: Sequence[Node | CacheCall], arguments: Any, result: Any) -> 
         and not any(isinstance(x, list | dict) for x in leaves(tuple(c.result for c in calls)))
         and not any(isinstance(x, list | dict) for x in leaves(result))
     )
+
+
+def copy_node(output: Any, old: Node, move: Callable[[Node], Node]) -> Node:
+    """Adds the same call on other inputs to Dynamo's graph."""
+    args, kwargs = map_arg((old.args, old.kwargs), move)
+    new: Node = output.current_tracer.create_node(old.op, old.target, args, kwargs)
+    new.meta["example_value"] = example_for(old, move)
+    return new
 
 
 def is_size(node: Node) -> bool:

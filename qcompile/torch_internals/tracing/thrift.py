@@ -1,4 +1,4 @@
-"""Puts `ones`, `branches` and `blocks` into Dynamo for one trace.
+"""Puts `ones`, `branches`, `blocks` and `layers` into Dynamo for one trace.
 
 These replace methods of Dynamo's classes. Only one thread traces at a time, so no other sees that.
 """
@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 from unittest import mock
 
-from torch._dynamo import output_graph, utils
+from torch._dynamo import config, output_graph, utils
 from torch._dynamo.side_effects import SideEffects
 from torch._dynamo.symbolic_convert import InliningInstructionTranslator
 from torch._dynamo.variables import (
@@ -22,13 +22,14 @@ from torch._dynamo.variables.tensor import SymNodeVariable
 from torch.fx import Node, Tracer
 
 from ...facts.expressions import Known
-from ..dynamo import ON_EXAMPLES, attribute_reader
+from ..dynamo import ALIKE_FOR_EACH_LAYER, ON_EXAMPLES, attribute_reader
 from ..graphs import sizes_of_one_stay_open
 from .blocks import Blocks
 from .branches import Branches
 from .fakes import copy_known_results
 from .guards import Questions
 from .journal import Journal
+from .layers import Layers
 from .ones import OpenOnes, run_operator
 from .outlines import Outlines, example, mapped
 from .templates import opaque_in
@@ -56,6 +57,7 @@ class _Thrift:
         questions = Questions(self._scope, dict(self._roots))
         self._blocks = Blocks(self._journal, self._outlines, questions, self._refused_blocks)
         self._branches = Branches(self._journal, self._outlines, self._refused_functions)
+        self._layers = Layers(self._journal, self._outlines)
         initialize(output, *args, **kwargs)
         copy_known_results(output.fake_mode)
 
@@ -97,6 +99,8 @@ class _Thrift:
         def trace() -> Any:
             return inline(kind, tx, function, list(args), dict(kwargs), **rest)
 
+        if function.get_code() in ALIKE_FOR_EACH_LAYER:
+            return self._layers.inline(tx, function.get_code(), list(args), trace)
         return self._branches.inline(function.get_code(), trace, [function, args, kwargs])
 
     def call_module(self, call: Any, module: Any, tx: Any, args: Any, kwargs: Any) -> Any:
@@ -126,6 +130,16 @@ def _create_proxy(create: Any, tracer: Any, *args: Any, **kwargs: Any) -> Any:
     return (Tracer.create_proxy if tracer.parent is None else create)(tracer, *args, **kwargs)
 
 
+def _finish(finish: Any, output: Any, *args: Any, **kwargs: Any) -> Any:
+    """Dynamo writes the graph as Python just to add assertions, even where it has none to add."""
+    sizes = output.shape_env
+    depends_on_data = sizes.var_to_range.keys() - sizes.backed_var_to_val.keys()
+    if depends_on_data or sizes.deferred_runtime_asserts:
+        return finish(output, *args, **kwargs)
+    with config.patch(do_not_emit_runtime_asserts=True):
+        return finish(output, *args, **kwargs)
+
+
 def _replaced(owner: Any, name: str, by: Callable[..., Any]) -> Any:
     original = vars(owner)[name]
     is_of_class = isinstance(original, classmethod)
@@ -146,6 +160,7 @@ def tracing_less(scope: Mapping[str, Any], roots: Known, repeated: set[int]) -> 
         sizes_of_one_stay_open(),
         _replaced(utils, "run_node", run_operator),
         _replaced(output_graph.OutputGraph, "__init__", thrift.start),
+        _replaced(output_graph.OutputGraph, "compile_and_call_fx_graph", _finish),
         _replaced(output_graph.SubgraphTracer, "create_node", thrift.create_node),
         _replaced(output_graph.SubgraphTracer, "create_proxy", _create_proxy),
         _replaced(SideEffects, "store_attr", thrift.store_attr),
