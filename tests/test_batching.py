@@ -1,6 +1,8 @@
 """Continuous batching: one program for a step, and answers that do not depend on the batch."""
 
+import contextlib
 import copy
+import math
 
 import pytest
 import torch
@@ -11,6 +13,7 @@ from traces import needs_thrift, no_trace
 from transformers import ContinuousBatchingConfig, GenerationConfig
 
 import qcompile
+from qcompile.serving.batching import scheduler_internals
 from qcompile.serving.batching.packing import Packer
 from qcompile.serving.batching.sampling import drawn
 
@@ -43,10 +46,46 @@ def model():
 
 @pytest.fixture
 def calls(monkeypatch):
-    """The rows of each call of the model."""
-    seen, call = [], Packer._call
-    monkeypatch.setattr(Packer, "_call", lambda self, rows: seen.append(rows) or call(self, rows))
+    """The rows of each call of the model. A replayed call's are a tuple."""
+    seen, call, replay = [], Packer._call, Packer._replay
+
+    def called(self, rows, *rest):
+        seen.append(list(rows))
+        return call(self, rows, *rest)
+
+    def replayed(self, rows, *rest):
+        if (logits := replay(self, rows, *rest)) is not None:
+            seen.append(tuple(rows))
+        return logits
+
+    monkeypatch.setattr(Packer, "_call", called)
+    monkeypatch.setattr(Packer, "_replay", replayed)
     return seen
+
+
+@pytest.fixture
+def long_runs(monkeypatch):
+    """No clock ends a run of steps without the scheduler."""
+    monkeypatch.setattr(scheduler_internals, "_LONGEST_RUN", math.inf)
+
+
+@contextlib.contextmanager
+def started(model):
+    """Gives a manager, and a function from a request to all of its outputs."""
+
+    def ask(tokens, new, **settings):
+        manager.add_request(tokens, max_new_tokens=new, **settings)
+        outputs = [manager.get_result(timeout=60)]
+        while not outputs[-1].is_finished():
+            outputs.append(manager.get_result(timeout=60))
+        return outputs
+
+    settings = GenerationConfig(eos_token_id=-1)
+    config = ContinuousBatchingConfig(return_logprobs=True, num_blocks=8, page_size=64)
+    with model.continuous_batching_context_manager(
+        settings, continuous_batching_config=config
+    ) as manager:
+        yield manager, ask
 
 
 def tokens_in(calls):
@@ -89,6 +128,54 @@ def test_prompts_and_decoding_requests_share_one_call(model, calls):
 def test_a_shared_prefix_is_computed_once(model, calls, new):
     answers(model, [prompt(128) + prompt(5, seed) for seed in range(6)], new)
     assert tokens_in(calls) == 128 + 6 * (5 + new - 1)
+
+
+def test_replays_and_runs_without_the_scheduler_change_no_bit(model, calls, long_runs, monkeypatch):
+    job = model, [prompt(50), prompt(110)], 45, {"do_sample": True, "temperature": 1.5}
+    found = answers(*job, seed=1)
+    assert sum(type(rows) is tuple for rows in calls) > 35
+    monkeypatch.setattr(Packer, "_replay", lambda *_: None)
+    monkeypatch.setattr(scheduler_internals, "_LONGEST_RUN", 0)
+    assert found == answers(*job, seed=1)
+
+
+def test_the_scheduler_sees_the_end_token_and_each_page_of_an_answer(model, calls, long_runs):
+    with started(model) as (manager, ask):
+        tokens = ask(prompt(3), 140)[0].generated_tokens
+        assert manager.current_batch < 10
+        calls.clear()
+        ask(prompt(3) + tokens, 1)
+        assert tokens_in(calls) == 143 - 128
+        (ended,) = ask(prompt(3), 40, eos_token_id=tokens[5])
+    assert ended.generated_tokens == tokens[: tokens.index(tokens[5]) + 1]
+
+
+def test_a_stream_has_an_output_for_each_token(model, long_runs):
+    with started(model) as (_, ask):
+        outputs = ask(prompt(3), 8, streaming=True)
+    assert [len(output.generated_tokens) for output in outputs] == list(range(1, 9))
+
+
+CHANGES = {
+    "weight": lambda m: m.model.layers[0].mlp.up_proj.weight.data.neg_(),
+    "attribute": lambda m: setattr(m.model.layers[0].self_attn, "scaling", 4.0),
+    "hook": lambda m: m.model.norm.register_forward_hook(lambda *call: -call[2]),
+}
+
+
+def test_a_replay_never_hides_a_change_from_the_next_request(calls):
+    fast = qcompile.compile(llama(num_hidden_layers=1))
+    with started(fast) as (_, ask):
+        before = ask([5], 4)[0].logprobs
+        for name, change in CHANGES.items():
+            assert type(calls[-1]) is tuple, name
+            calls.clear()
+            change(fast)
+            after = ask([5], 4)[0].logprobs
+            assert type(calls[0]) is list, name
+            assert after != before, name
+            before = after
+    assert tuple not in map(type, calls)
 
 
 @needs_thrift

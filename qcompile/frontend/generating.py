@@ -230,6 +230,7 @@ class GeneratingForward(internals.GenerationOverrides, CompiledForward):
         call = continuous_batching_config, workload_hints
         if not self._can_batch:
             return start(*call)
-        manager, reason = start_batching(start, *call, self.module, self._options())
+        record = functools.partial(self.loop.recorder.record, has_callbacks=False, is_chain=False)
+        manager, reason = start_batching(start, *call, self.module, self._options(), record)
         self._note(_UNPAGED_BATCH, reason)
         return manager

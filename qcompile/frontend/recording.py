@@ -1,6 +1,7 @@
 """Watches a decoding step run in the usual way, to learn whether it can be replayed."""
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from contextvars import ContextVar
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -34,14 +35,16 @@ class Recorder:
         self._scripts: WeakKeyDictionary[Snapshot, StepScript | str] = WeakKeyDictionary()
 
     def record(
-        self, has_callbacks: bool, inputs: dict[str, Any], is_chain: bool
-    ) -> tuple[Any, "Replay | str"]:
-        """As `serving.decoding.passes.Record`."""
+        self, has_callbacks: bool, inputs: dict[str, Any], is_chain: bool,
+        around: AbstractContextManager[object] | None = None,
+    ) -> tuple[Any, "Replay | str"]:  # fmt: skip
+        """As `serving.decoding.passes.Record`. The call runs within `around`."""
         model, cache = self._forward.module, inputs[CACHE]
         recording = Recording(own_cache(cache), is_chain)
         token = _recording.set(recording)
         try:
-            outputs = model(**inputs)
+            with around or nullcontext():
+                outputs = model(**inputs)
         finally:
             _recording.reset(token)
         try:

@@ -104,13 +104,13 @@ class Replay:
             self._unwritten = unwritten
         return None
 
-    def is_current(self) -> bool:
+    def is_current(self, thoroughly: bool = False) -> bool:
         """Without callbacks only another thread can change the model, and at no particular token.
 
         Then a pass looks only at the memory that it reads, and some passes at all the rest.
         """
         self._checks += 1
-        period = 1 if self._has_callbacks else _PASSES_PER_FULL_CHECK
+        period = 1 if self._has_callbacks or thoroughly else _PASSES_PER_FULL_CHECK
         return (
             self._call.current_arguments() is self._call.arguments
             and list(map(address, self._unpacked)) == self._unpacked_addresses
@@ -139,10 +139,14 @@ class Replay:
             return None
         kwargs = self._inputs.after(skipped - self._last, count)
         kwargs[self._ids_name] = ids
-        step.new, step.total, step.lengths[:] = count, total, total
-        store.step = step
+        step.lengths[:] = total
+        return self.run_with(kwargs, count, total)
+
+    def run_with(self, changed: dict[str, Any], new: int, total: int) -> Tensor | None:
+        store, step = self.store, self._step
+        step.new, step.total, store.length, store.step = new, total, total - new, step
         try:
-            given = self._script.given_inputs(self._frame[0], (), kwargs)
+            given = self._script.given_inputs(self._frame[0], (), self._frame[2] | changed)
         finally:
             store.step = None
         if given is None:

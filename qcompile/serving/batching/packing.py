@@ -2,11 +2,12 @@
 
 That graph takes a rectangle of tokens with a block table and a length for each row. So each token
 becomes a row of its own, whose length ends at that token. A long prompt stays one row instead,
-where its tokens share their reads of the keys and only the last needs logits.
+where its tokens share their reads of the keys and only the last needs logits. Decoding replays
+the last call for as long as the batch keeps its shape.
 """
 
 import inspect
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -18,6 +19,7 @@ from ...config import Config
 from ...kernels.cpu import native
 from ...kernels.interface import FLOATS
 from ..cache import KVCache, is_pageable
+from ..decoding.passes import Replay
 from ..step import Pool, Step
 from ..transformers_internals import CACHE, uses_sdpa
 
@@ -27,6 +29,11 @@ _MOST_TOKENS = 512
 """In one call. Each row has logits for the whole vocabulary."""
 _MOST_SCORES = 2**20
 """Tokens times keys in one call, with which its mask and attention's partial sums grow."""
+_MOST_FAILED_RECORDINGS = 4
+"""In a row, until another prompt comes. Each costs about a millisecond."""
+
+Record = Callable[..., tuple[Any, Replay | str]]
+"""As the decoding loop's. It takes the model's `inputs`, and a context to go `around` the call."""
 
 
 class Span(NamedTuple):
@@ -43,6 +50,14 @@ class Span(NamedTuple):
 
     def part(self, first: int, count: int) -> "Span":
         return Span(self.tokens[first : first + count], self.start + first, self.blocks)
+
+
+class _Recorded(NamedTuple):
+    """The last call, and the arrays from which its replay reads each row's pages and length."""
+
+    replay: Replay
+    table: Any
+    lengths: Any
 
 
 def why_not_packed(model: Any) -> str | None:
@@ -65,21 +80,25 @@ def why_not_packed(model: Any) -> str | None:
 class Packer:
     """A model, and the pages of all the sequences that it runs."""
 
-    def __init__(self, model: Any, options: Config) -> None:
+    def __init__(self, model: Any, options: Config, record: Record) -> None:
         """Runs one token, to learn what the model caches."""
-        self._model = model
-        self._constants: dict[str, Any] = {"use_cache": True, "return_dict": True}
+        self._model, self._record = model, record
+        self._cache = KVCache(model.config, options.kv_cache_dtype, expected_length=1)
+        self._constants = {CACHE: self._cache, "use_cache": True, "return_dict": True}
         if "logits_to_keep" in inspect.signature(model.forward).parameters:
             self._constants["logits_to_keep"] = 1
-        self._cache = KVCache(model.config, options.kv_cache_dtype, expected_length=1)
         token = torch.zeros(1, 1, dtype=torch.long)
         with torch.no_grad():
-            self._logits(token, token.clone())
+            model(
+                input_ids=token, position_ids=token.clone(), attention_mask=None, **self._constants
+            )
         self._sample = self._cache.pool if self._cache.is_all_closed() else None
         self._dtype = self._cache.store.dtype
         self._cache.is_packed = True
         self._tensors: list[Tensor] = []
         """The pages, and their scales if they have any."""
+        self._recorded: _Recorded | None = None
+        self._failed_recordings = 0
 
     @property
     def has_pages(self) -> bool:
@@ -100,6 +119,7 @@ class Packer:
         return size
 
     def reserve(self, blocks: int, page_size: int) -> None:
+        self._forget_step()
         self._tensors = [
             torch.ops.qcompile.reserve(
                 [blocks, *x.shape[1:4], page_size, *x.shape[5:]], x.dtype, x.device
@@ -109,16 +129,23 @@ class Packer:
 
     def release(self) -> None:
         self._tensors = []
+        self._forget_step()
 
     def copy_blocks(self, sources: list[int], targets: list[int]) -> None:
         for tensor in self._tensors:
             data = tensor.view(torch.uint8)
             data[targets] = data[sources]
 
-    def run(self, spans: list[Span]) -> Tensor:
-        """Adds the spans to their sequences. Returns the logits after each one's last token."""
+    def run(self, spans: list[Span], follows_at_once: bool = False) -> Tensor:
+        """Adds the spans to their sequences. Returns the logits after each one's last token.
+
+        `follows_at_once` says that no request has come and no pause has ended since the last run.
+        """
         if all(len(span.tokens) == 1 for span in spans) and len(spans) <= _LONG_PROMPT:
-            return self._call(spans)
+            if (replayed := self._replay(spans, follows_at_once)) is not None:
+                return replayed
+            return self._call(spans, self._failed_recordings < _MOST_FAILED_RECORDINGS)
+        self._failed_recordings = 0
         logits: dict[int, Tensor] = {}
         with native.packed():
             for call in self._calls(spans):
@@ -147,31 +174,66 @@ class Packer:
         for group in groups:
             yield from (group[i : i + most] for i in range(0, len(group), most))
 
-    def _call(self, rows: list[Span]) -> Tensor:
+    def _call(self, rows: list[Span], is_recorded: bool = False) -> Tensor:
         """The rows have one token each, or there is one row."""
-        new, lengths = len(rows[0].tokens), [row.end for row in rows]
-        # Dynamo would compile anew for a table that is one page wide.
-        table = np.zeros((len(rows), max(2, *(len(row.blocks) for row in rows))), np.int32)
-        for entries, row in zip(table, rows, strict=True):
-            entries[: len(row.blocks)] = row.blocks
+        inputs, new, total = _inputs(rows), len(rows[0].tokens), max(row.end for row in rows)
+        table, lengths = np.zeros(_table_shape(rows), np.int32), np.zeros(len(rows), np.int32)
+        _fill(table, lengths, rows)
         pages, *scales = self._tensors
-        pool, total = Pool(pages, next(iter(scales), None), torch.from_numpy(table)), max(lengths)
-        step = Step(pool, torch.tensor(lengths, dtype=torch.int32), total, new)
-        ends = np.array(lengths)[:, None]
-        mask = torch.from_numpy((np.arange(total) < ends).astype(np.int64))
-        ids = torch.tensor([row.tokens for row in rows])
-        store = self._cache.store
+        pool = Pool(pages, next(iter(scales), None), torch.from_numpy(table))
+        step, store = Step(pool, torch.from_numpy(lengths), total, new), self._cache.store
+        self._forget_step()
         store.pool, store.length, store.dtype = pool, total - new, self._dtype
-        try:
-            with self._cache.stepping(step, total):
-                logits = self._logits(ids, torch.from_numpy(ends + np.arange(-new, 0)), mask)
-        finally:
-            self._cache.reset()
+        inputs |= self._constants
+        stepping = self._cache.stepping(step, total)
+        if is_recorded:
+            outputs, replay = self._record(inputs=inputs, around=stepping)
+            if isinstance(replay, str):
+                self._failed_recordings += 1
+            else:
+                self._recorded, self._failed_recordings = _Recorded(replay, table, lengths), 0
+        else:
+            with stepping:
+                outputs = self._model(**inputs)
         if len(step.written) != store.layers:
             raise RuntimeError("continuous batching cannot go on, as the model left its pages")
+        logits: Tensor = outputs.logits[:, -1]
         return logits
 
-    def _logits(self, ids: Tensor, positions: Tensor, mask: Tensor | None = None) -> Tensor:
-        inputs = {"input_ids": ids, "position_ids": positions, "attention_mask": mask}
-        logits: Tensor = self._model(**inputs, **{CACHE: self._cache}, **self._constants).logits
-        return logits[:, -1]
+    def _replay(self, rows: list[Span], follows_at_once: bool) -> Tensor | None:
+        """None unless the last call had as many rows and pages, and the model is as it was."""
+        if self._recorded is None:
+            return None
+        replay, table, lengths = self._recorded
+        if table.shape != _table_shape(rows) or not replay.is_current(not follows_at_once):
+            return None
+        _fill(table, lengths, rows)
+        logits = replay.run_with(_inputs(rows), 1, max(row.end for row in rows))
+        return None if logits is None else logits[:, -1]
+
+    def _forget_step(self) -> None:
+        self._recorded = None
+        self._cache.reset()
+
+
+def _table_shape(rows: list[Span]) -> tuple[int, int]:
+    # Dynamo would compile anew for a table that is one page wide.
+    return len(rows), max(2, *(len(row.blocks) for row in rows))
+
+
+def _fill(table: Any, lengths: Any, rows: list[Span]) -> None:
+    for number, row in enumerate(rows):
+        table[number] = row.blocks + [0] * (table.shape[1] - len(row.blocks))
+        lengths[number] = row.end
+
+
+def _inputs(rows: list[Span]) -> dict[str, Any]:
+    mask = np.zeros((len(rows), max(row.end for row in rows)), np.int64)
+    for number, row in enumerate(rows):
+        mask[number, : row.end] = 1
+    arrays = {
+        "input_ids": np.array([row.tokens for row in rows], np.int64),
+        "position_ids": np.array([range(row.start, row.end) for row in rows], np.int64),
+        "attention_mask": mask,
+    }
+    return {name: torch.from_numpy(array) for name, array in arrays.items()}

@@ -8,9 +8,10 @@ import contextlib
 import copy
 import functools
 import gc
+import time
 from collections.abc import Callable, Iterator
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -24,6 +25,13 @@ Chooser = Callable[[Tensor], tuple[int, bool]]
 """From a request's float32 logits, gives its next token and whether that is its last."""
 
 _Manager: Any = BATCHING_MANAGER.find() or object
+_LONGEST_RUN = 0.025
+"""In seconds, without the scheduler. A stream's tokens, a pause and a stop wait for its end."""
+
+
+class _Chosen(NamedTuple):
+    tokens: list[int]
+    logprobs: Tensor | None
 
 
 def why_not_taken_over(settings: Any) -> str | None:
@@ -115,25 +123,63 @@ class PackedManager(_Manager):  # type: ignore[misc]
             state, count = request.state, request.query_length
             if request.has_new_token:
                 states.append(state)
-                ending.append((len(spans), tokens[taken + count - 1]))
+                ending.append(len(spans))
             if count:
                 blocks = self._allocator.block_table[state.request_id]
                 start = state.position_offset - count
                 spans.append(Span(tokens[taken : taken + count], start, blocks))
             taken += count
+        deadline = time.monotonic() + _LONGEST_RUN
         logits = self.packer.run(spans) if spans else None
-        if logits is not None and states:
-            rows, last_tokens = map(list, zip(*ending, strict=True))
-            self._choose(states, last_tokens, logits[rows] if len(rows) < len(spans) else logits)
+        if logits is None or not states:
+            return
+        if len(states) < len(spans):
+            chosen = self._choose(states, [spans[row] for row in ending], logits[ending])
+        else:
+            chosen = self._run_on(states, spans, self._choose(states, spans, logits), deadline)
+        io.output_ids.numpy()[0, : len(states)] = chosen.tokens
+        if chosen.logprobs is not None:
+            io.output_ids[1, : len(states)] = chosen.logprobs.view(torch.int32)
 
-    def _choose(self, states: list[Any], last_tokens: list[int], logits: Tensor) -> None:
+    def _run_on(
+        self, states: list[Any], spans: list[Span], chosen: _Chosen, deadline: float
+    ) -> _Chosen:
+        """Decodes for as long as the scheduler would have nothing to decide or to note."""
+        while (
+            all(map(self._just_goes_on, states, chosen.tokens))
+            and self.input_queue.empty()
+            and time.monotonic() < deadline
+        ):
+            for row, (state, token) in enumerate(zip(states, chosen.tokens, strict=True)):
+                logprob = None if chosen.logprobs is None else float(chosen.logprobs[row])
+                state.update_and_check_completion(token, logprob)
+                spans[row] = Span([token], state.position_offset, spans[row].blocks)
+                state.position_offset += 1
+            chosen = self._choose(states, spans, self.packer.run(spans, follows_at_once=True))
+        return chosen
+
+    def _just_goes_on(self, state: Any, token: int) -> bool:
+        """Whether the token is not the first or the last, and does not start or fill a page.
+
+        Only the server reads a stream whose outputs may have several new tokens.
+        """
+        size = self._allocator.tokens_per_page
+        return bool(
+            0 < state.generated_len() < state._new_tokens_limit - 1
+            and token not in state._eos_token_ids
+            and 0 < state.position_offset % size < size - 1
+            and (not state.streaming or state.request_id in self.choosers)
+        )
+
+    def _choose(self, states: list[Any], spans: list[Span], logits: Tensor) -> _Chosen:
         io, scores = self.batch_processor.inputs_and_outputs, logits.float()
         choosers = [self.choosers.get(state.request_id) for state in states]
         chosen = [0] * len(states)
         if None in choosers:
             if self.logit_processor.do_processing:
                 arguments = io.get_model_kwargs()["logits_processor_args"]
-                scores = self.logit_processor(torch.tensor(last_tokens), scores.clone(), arguments)
+                last_tokens = torch.tensor([span.tokens[-1] for span in spans])
+                scores = self.logit_processor(last_tokens, scores.clone(), arguments)
             if self._seed is None:
                 chosen = sampling.best(scores)
             else:
@@ -144,10 +190,9 @@ class PackedManager(_Manager):  # type: ignore[misc]
                 chosen[row], is_last = choose(logits[row].float())
                 if is_last:
                     state._new_tokens_limit = state.generated_len() + 1
-        io.output_ids.numpy()[0, : len(chosen)] = chosen
-        if io.return_logprobs:
-            logprobs = scores.log_softmax(-1)[range(len(chosen)), chosen]
-            io.output_ids[1, : len(chosen)] = logprobs.view(torch.int32)
+        if not io.return_logprobs:
+            return _Chosen(chosen, None)
+        return _Chosen(chosen, scores.log_softmax(-1)[range(len(chosen)), chosen])
 
     def join(self, *args: Any, **kwargs: Any) -> None:
         # An idle loop would see that it is to stop only after its wait of 0.1 s.

@@ -5,13 +5,14 @@ from typing import Any
 
 from ...config import Config
 from . import scheduler_internals as scheduler
-from .packing import Packer, why_not_packed
+from .packing import Packer, Record, why_not_packed
 from .sizing import sized
 
 
 def start_batching(
-    start: Callable[[Any, Any], Any], settings: Any, hints: Any, model: Any, options: Config
-) -> tuple[Any, str | None]:
+    start: Callable[[Any, Any], Any], settings: Any, hints: Any, model: Any, options: Config,
+    record: Record,
+) -> tuple[Any, str | None]:  # fmt: skip
     """The manager that `start` makes, and the reason if it keeps transformers' own cache."""
     packer = None
     reason = (
@@ -19,7 +20,7 @@ def start_batching(
         or scheduler.why_not_taken_over(settings)
         or why_not_packed(model)
     )
-    if reason is None and not (packer := Packer(model.eval(), options)).has_pages:
+    if reason is None and not (packer := Packer(model.eval(), options, record)).has_pages:
         packer, reason = None, "the model's layers cache keys of different shapes"
     settings = sized(settings, hints, model, options, is_paged=packer is not None)
     if packer is not None:

@@ -27,11 +27,17 @@ class Replay(Protocol):
     def why_no_chain(self) -> str | None:
         """Why a token might get other logits in a chain than alone."""
 
-    def is_current(self) -> bool:
-        """Whether the model is as it was, so that the call would do the same."""
+    def is_current(self, thoroughly: bool = False) -> bool:
+        """Whether the model is as it was, so that the call would do the same.
+
+        Ask `thoroughly` where another thread may count on its change to hold from this pass on.
+        """
 
     def run(self, ids: Tensor, skipped: int) -> Tensor | None:
         """The logits, or None if the graph does not fit. `skipped` counts from the first call."""
+
+    def run_with(self, changed: dict[str, Any], new: int, total: int) -> Tensor | None:
+        """As `run`, for a caller that makes the tokens, mask, positions and lengths itself."""
 
 
 class NoChain(Exception):
