@@ -14,7 +14,7 @@ CONFIGURE_MODULE = $(BIN)/cmake -S . -B $(@D) -DPython_EXECUTABLE=$(abspath $(BI
   -Dnanobind_DIR="$$($(BIN)/python -m nanobind --cmake_dir)"
 TEST_OTHER_BUILD := PYTHONPATH=tests $(BIN)/$(PYTEST) -p other_build
 
-.PHONY: demo test test-slow test-sanitizers test-clang test-cross test-devices test-transformers test-install test-vllm lint bench
+.PHONY: demo test test-slow test-sanitizers test-clang test-cross test-devices test-gpu test-gpu-route test-transformers test-install test-vllm lint bench
 
 demo: .venv/.built
 	$(BIN)/qcompile bench
@@ -53,8 +53,17 @@ test-install:
 test-devices: .venv/.built .venv-devices/.ready build/arm/step build/amx/step
 	$(BIN)/pip wheel -q --no-build-isolation --no-deps -w build/wheel .
 	.venv-devices/bin/pip install -q --force-reinstall --no-deps build/wheel/*.whl
-	.venv-devices/bin/$(PYTEST) tests/devices
+	.venv-devices/bin/$(PYTEST) tests/devices \
+	  'tests/gpu/test_targets.py::test_each_program_fits_its_target[sm80]'
 	USE_TORCH_XLA=0 TORCH_DEVICE_BACKEND_AUTOLOAD=0 .venv-devices/bin/$(PYTEST) $(CORE_TESTS)
+
+# For a machine with a GPU. It takes $(PYTHON)'s own torch, and needs no network.
+test-gpu: build/gpu/.installed
+	cd tests && PYTHONPATH=../build/gpu $(PYTHON) -m $(PYTEST) gpu --ignore gpu/test_targets.py
+
+# Torch behaves otherwise once it finds Triton, so that is kept apart.
+test-gpu-route: .venv/.built build/triton/.ready
+	PYTHONPATH=build/triton $(BIN)/$(PYTEST) tests/gpu
 
 # vLLM holds transformers back, so the wheel goes into a third environment.
 test-vllm: .venv/.built .venv-vllm/.ready
@@ -71,9 +80,14 @@ lint: .venv/.built
 	cp -r qcompile build/typed/ && cp -r passes build/typed/qcompile/
 	cd build/typed && ../../$(BIN)/mypy --config-file ../../pyproject.toml --cache-dir ../mypy -p qcompile
 
+ifeq ($(BENCHMARK),gpu)
+bench: build/gpu/.installed
+	PYTHONPATH=build/gpu $(PYTHON) benchmarks/gpu.py
+else
 bench: .venv/.built
 	$(BIN)/pip install -q --no-build-isolation -e '.[bench]'
 	$(BIN)/python benchmarks/$(BENCHMARK).py
+endif
 
 .venv/.torch:
 	$(PYTHON) -m venv .venv
@@ -94,7 +108,7 @@ bench: .venv/.built
 	  autoawq==0.2.9 gptqmodel==7.7.0 auto-round==0.16.1 bitsandbytes==0.51.0
 	touch $@
 
-# Triton 3.4's interpreter fails with NumPy 2.4.
+# These releases are older than NumPy 2.4.
 .venv-devices/.ready:
 	$(PYTHON) -m venv .venv-devices
 	.venv-devices/bin/pip install -q --no-compile torch==2.8.0 torch_xla==2.8.1 jax==0.6.2 'numpy<2.4' \
@@ -111,6 +125,14 @@ bench: .venv/.built
 	.venv-vllm/bin/pip uninstall -q -y torchvision torchaudio torchcodec
 	cd .venv-vllm/lib/python*/site-packages && mkdir -p vllm-0.32.0+cpu.dist-info && \
 	  printf 'Metadata-Version: 2.1\nName: vllm\nVersion: 0.32.0+cpu\n' > vllm-0.32.0+cpu.dist-info/METADATA
+	touch $@
+
+build/gpu/.installed: $(SOURCES) $(shell find qcompile passes -name '*.py')
+	$(PYTHON) -m pip install -q --no-index --no-build-isolation --no-deps --upgrade --target $(@D) .
+	touch $@
+
+build/triton/.ready: | .venv/.torch
+	$(BIN)/pip install -q --no-compile --no-deps --upgrade --target $(@D) triton==3.7.1
 	touch $@
 
 build/transformers-5.17/.ready: | .venv/.torch

@@ -23,11 +23,13 @@ from .compiler.capture import (
     why_not_rewritable,
 )
 from .compiler.comparing import Compare
+from .compiler.handing_over import device_to_compile_for, warn_of_no_kernel
 from .compiler.lowering import lower
 from .compiler.planning import GraphPlanner, Plan, Roles
 from .compiler.stored_plans import StoredPlan, needs_the_graph
 from .config import Config
 from .gil import letting_others_run
+from .kernels.selection import SKIPPED, Route
 from .passes.canonicalize import canonicalize, canonicalize_linears
 from .passes.fuse import fuse
 from .passes.graph.values import example
@@ -85,12 +87,25 @@ def plan(
     planner: GraphPlanner, mode: str | None, roles: Roles, compare: Compare | None = None
 ) -> Plan:
     routes = planner.select(roles)
-    if not any(route.kernel for route in routes):
+    if not (any(route.kernel for route in routes) or _goes_to_inductor(planner, routes)):
         return Plan(routes, [], None)
     with sizes_as_traced(planner.captured.graph), letting_others_run():
         graph, kernels, folds = planner.route(routes, compare)
         kernels = {} if planner.captured.for_training else kernels | fuse(graph, kernels)
         return Plan(routes, folds, lower(planner.captured.root, graph, kernels, mode))
+
+
+def _goes_to_inductor(planner: GraphPlanner, routes: list[Route]) -> bool:
+    """Whether a graph with no kernel is on a GPU, where running as written would be slower."""
+    if planner.reason_to_leave is not None or planner.captured.for_training:
+        return False
+    if (device := device_to_compile_for(planner.captured.graph, {})) is None:
+        return False
+    places = zip(planner.places, routes, strict=True)
+    reasons = [[*route.rejected.values()][-1] for place, route in places if place.kind == "linear"]
+    if reasons and SKIPPED not in reasons:
+        warn_of_no_kernel(device.type, reasons[0])
+    return True
 
 
 def _quantizes_training(config: Config, inputs: list[Any]) -> bool:

@@ -12,7 +12,7 @@ from . import parsing
 from .formats.table import CODE_TYPES
 from .parsing import Parser, one_of
 
-DEVICE_TYPES = ("cpu", "cuda", "xla", "xpu")
+DEVICE_TYPES = ("cpu", "cuda", "mps", "xla", "xpu")
 INSTRUCTION_SETS = (
     "amx",
     "avx512_bf16",

@@ -150,6 +150,8 @@ DEVICES = {
     **{isa: Device("cpu", instruction_sets=(isa, "portable")) for isa in INSTRUCTION_SETS},
     "no native module": Device("cpu", native_error="absent"),
     **{f"sm{n}": Device("cuda", capability=divmod(n, 10)) for n in (70, 75, 80, 86, 89, 90)},
+    **{name: Device("cuda", name) for name in ("gfx942", "gfx1100")},
+    "Apple GPU": Device("mps"),
     **{name: Device("xla", name) for name in ("TPU v5 lite", "TPU v5p", "TPU v6 lite", "cpu")},
     "Intel GPU": Device("xpu", "Arc", libraries={"intel_extension_for_pytorch": "2.8.10+xpu"}),
     "Intel GPU, torch 2.13": Device("xpu", "Arc", libraries={"torch": "2.13.0+xpu"}),

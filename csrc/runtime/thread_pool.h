@@ -45,7 +45,8 @@ class ThreadPool {
       gnu_parallel_([](void* task) { (*static_cast<Task*>(task))(); }, &task, threads, 0);
     } else {
       intel_set_threads_(&kNowhere, intel_caller_(&kNowhere), threads);
-      intel_fork_(&kNowhere, 1, [](int*, int*, void* task) { (*static_cast<Task*>(task))(); }, &task);
+      intel_fork_(
+          &kNowhere, 1, [](int*, int*, void* task) { (*static_cast<Task*>(task))(); }, &task);
     }
   }
 
@@ -68,7 +69,8 @@ class ThreadPool {
   int (*size_)() = nullptr;
   int (*pause_)(int kind) = nullptr;
   // Every runtime on Linux and macOS has GCC's entry. On Windows there are only Intel's.
-  void (*gnu_parallel_)(void (*)(void*), void* argument, unsigned threads, unsigned flags) = nullptr;
+  void (*gnu_parallel_)(void (*)(void*), void* argument, unsigned threads,
+                        unsigned flags) = nullptr;
   int (*intel_caller_)(const Location*) = nullptr;
   void (*intel_set_threads_)(const Location*, int caller, int threads) = nullptr;
   void (*intel_fork_)(const Location*, int arguments, void (*)(int*, int*, void*), ...) = nullptr;

@@ -83,6 +83,18 @@ def fused_linear(x: Tensor, spec: Norm | None, branches: Sequence[Branch]) -> li
     return results if spec is None else [*results, x]
 
 
+def fused_linear_by(kernel: Callable[..., list[Tensor] | None]) -> Callable[..., list[Tensor]]:
+    """`fused_linear`, for the calls that a kernel declines."""
+
+    def run_step(x: Tensor, spec: Norm | None, branches: Sequence[Branch]) -> list[Tensor]:
+        if (results := kernel(x, spec, branches)) is None:
+            return fused_linear(x, spec, branches)
+        # A compiler drops the norm where nothing else reads it.
+        return results if spec is None else [*results, norm(x, spec)]
+
+    return run_step
+
+
 def convolution(
     x: Tensor, product: Product, taps: Sequence[Taps], groups: int, epilogue: Epilogue
 ) -> Tensor:

@@ -7,18 +7,26 @@ from typing import Any, NamedTuple
 import torch.nn.functional as F
 from torch.fx import Graph, GraphModule, Node, map_arg
 
-from ..kernels.interface import AttentionKernel, BaseKernel
+from ..kernels.interface import AttentionKernel, BaseKernel, Kernel
 from ..passes.finders.linears import product_of
 from ..passes.fuse import fuse_norm_residuals
 from ..passes.graph.editing import add_input, emit, erase_unused
-from ..passes.graph.nodes import CANONICAL, Pages, attention, attention_by, linear
+from ..passes.graph.nodes import (
+    CANONICAL,
+    Pages,
+    attention,
+    attention_by,
+    fused_linear,
+    fused_linear_by,
+    linear,
+)
 from ..passes.graph.spellings import call
 from ..passes.graph.values import dtype
 from ..passes.windows import find_windows
 from ..program.program import Program
 from ..program.provider import Provider
 from .calls import to_expressions
-from .handing_over import COMPILERS, hand_over
+from .handing_over import HandOver, device_to_compile_for
 from .outline import Outline, outline
 from .partitioning import Call, Emit, partition
 
@@ -49,12 +57,14 @@ class Lowered(NamedTuple):
     parts: Parts
 
 
-def binder(parts: Parts) -> Callable[[Sequence[Any]], list[Any]]:
+def binder(
+    parts: Parts, as_input: Callable[[Any], Any] = lambda constant: constant
+) -> Callable[[Sequence[Any]], list[Any]]:
     loaded = [(piece.provider.load(piece.program), piece.constants) for piece in parts.pieces]
 
     def bind(given: Sequence[Any]) -> list[Any]:
         programs = (load([given[i] for i in constants]) for load, constants in loaded)
-        return [*(given[i] for i in parts.direct), *programs]
+        return [*(as_input(given[i]) for i in parts.direct), *programs]
 
     return bind
 
@@ -83,6 +93,8 @@ def make_calls(graph: Graph, kernels: Mapping[Node, BaseKernel]) -> set[Any]:
             kernel, function = kernels.get(node), node.target
             if isinstance(kernel, AttentionKernel):
                 function = attention_by(kernel.attend)
+            elif function is fused_linear and isinstance(kernel, Kernel) and kernel.takes_steps:
+                function = fused_linear_by(kernel.run_step)
             _take_plain_arguments(node, function)
             own.add(node.target)
     return own
@@ -110,6 +122,8 @@ def lower(
         )
 
     providers = {node: kernel.provider for node, kernel in kernels.items() if kernel.provider}
+    device = device_to_compile_for(graph, kernels)
+    hand_over = None if device is None else HandOver(graph, kernels, device, mode)
     _let_kernels_append(graph, kernels)
     make_programs(graph, kernels, providers, emit_call)
     own = make_calls(graph, kernels)
@@ -119,12 +133,10 @@ def lower(
             graph.erase_node(node)
     parts = Parts(pieces, direct, functools.partial(to_expressions, graph))
     outlined = outline(graph)
-    backends = {COMPILERS.get(kernel.device_type) for kernel in kernels.values()}
-    if len(backends) == 1 and (backend := backends.pop()) is not None:
-        run = hand_over(root, graph, own, backend, mode)
-    else:
-        run = GraphModule(root, graph).forward
-    return Lowered(run, binder(parts), outlined, parts)
+    if hand_over is None:
+        return Lowered(GraphModule(root, graph).forward, binder(parts), outlined, parts)
+    outlined = outlined._replace(why_no_replay=hand_over.why_no_replay)
+    return Lowered(hand_over.compile(root, own), binder(parts, hand_over.constant), outlined, parts)
 
 
 def _needs_no_conversion(node: Node) -> bool:

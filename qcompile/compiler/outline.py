@@ -14,6 +14,8 @@ class Outline(NamedTuple):
     programs: tuple[Program, ...]
     calls: tuple[tuple[str, ...], ...]
     """The operators that run as written before each program, and last those after all of them."""
+    why_no_replay: str | None = None
+    """What keeps a GPU from replaying it as a CUDA graph."""
 
 
 def outline(graph: Graph) -> Outline:

@@ -20,7 +20,7 @@ from torch import Tensor
 from .groups import step_for
 from .rotation import key_block
 
-_LEAST_RMS = 4
+LEAST_RMS = 4
 """Keys of most models stay under 3, where 8 bits are enough."""
 
 _SIZES = (2**-5, 2**-3, 2**-2)
@@ -40,7 +40,7 @@ class Rows(NamedTuple):
 
 def is_wanted(key: Tensor) -> Tensor:
     """Whether a first key, not yet rotated, is large enough to be an anchor."""
-    return key.square().mean(-1, keepdim=True) >= _LEAST_RMS**2
+    return key.square().mean(-1, keepdim=True) >= LEAST_RMS**2
 
 
 def encode(key: Tensor, value: Tensor) -> tuple[Rows, Rows]:

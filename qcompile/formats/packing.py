@@ -1,4 +1,4 @@
-"""A quantized weight as one tensor of bytes, which the CPU kernels of any instruction set read.
+"""A quantized weight as one tensor of bytes, which every CPU and GPU kernel reads in place.
 
 Each 16 output channels make a panel of these parts, filled up to a multiple of 64 bytes:
 
@@ -21,7 +21,9 @@ the codes are and outputs to whole panels:
 A weight that a model holds has room for the most directions, so its shape follows from its layout.
 """
 
+import itertools
 from collections.abc import Callable
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -68,6 +70,31 @@ def packed_shape(layout: Layout, parts: int = 1 + MOST_DIRECTIONS) -> tuple[int,
     tail = 4 * layout.in_features if layout.format.ordered else 0
     tail += sum(_conditioning_sizes(layout, parts)) if layout.format.conditioned else 0
     return _panel_rows(layout) + -(-tail // width), width
+
+
+class Offsets(NamedTuple):
+    """In bytes, for a kernel that computes its own addresses."""
+
+    panel_bytes: int
+    scales: int
+    trailer: int
+    """These two within a panel."""
+    tail: int
+    """What follows the last panel. The next three are within that, and of the first direction."""
+    balance: int
+    directions: int
+    loadings: int
+    direction_bytes: int
+
+
+def offsets(layout: Layout) -> Offsets:
+    width, sizes = packed_shape(layout)[1], _part_sizes(layout.format, layout.in_features)
+    scales, trailer = itertools.accumulate(PANEL * size for size in sizes[:2])
+    balance, directions, loadings, end = itertools.accumulate(_conditioning_sizes(layout, 2))
+    return Offsets(
+        PANEL * width, scales, trailer, _panel_rows(layout) * width,
+        balance, directions, loadings, end - directions,
+    )  # fmt: skip
 
 
 def check_packed(packed: Tensor, layout: Layout) -> None:

@@ -44,16 +44,24 @@ def _decode(rows: Rows) -> Tensor:
     return rows.codes.float() * rows.scales
 
 
+def _index(pages: Tensor, layer: int, page: Tensor, place: Tensor) -> tuple[Tensor, ...]:
+    """Picks [key or value, sequences, tokens, heads].
+
+    Inductor would copy the whole pool for a number or a slice here, and for a write to each side.
+    """
+    sides, heads = (torch.arange(count, device=pages.device) for count in pages.shape[2:4])
+    layers = torch.full_like(heads, layer)
+    return page[..., None], layers, sides[:, None, None, None], heads, place[..., None]
+
+
 def _rows_at(
     pages: Tensor, scales: Tensor, layer: int, page: Tensor, place: Tensor
 ) -> tuple[Rows, Rows]:
     """Keys and values of [sequences, tokens, heads, size]."""
     # Older releases of torch cannot index float8.
     source = pages.view(torch.int8) if pages.is_cpu else pages
-    keys, values = (
-        Rows(source[page, layer, side, :, place], scales[page, layer, side, :, place, None])
-        for side in (0, 1)
-    )
+    index = _index(pages, layer, page, place)
+    keys, values = map(Rows, source[index].unbind(), scales[index][..., None].unbind())
     return _recast(keys, pages.dtype), _recast(values, pages.dtype)
 
 
@@ -89,19 +97,18 @@ def append(
     """
     positions = lengths[:, None] + torch.arange(-key.shape[2], 0, device=pages.device)
     page, place = _locate(pages, table, positions)
+    index = _index(pages, layer, page, place)
     key, value = key.transpose(1, 2), value.transpose(1, 2)
     if scales is None:
-        for side, x in enumerate((key, value)):
-            pages[page, layer, side, :, place] = x.to(pages.dtype)
+        pages[index] = torch.stack([key, value]).to(pages.dtype)
         return
     if key.shape[1] == 0:
         return
     first = _rows_at(pages, scales, layer, *_locate(pages, table, positions[:, :1] * 0))
     is_first = (positions == 0)[..., None, None]
     tokens = _encode_tokens(pages, key.float(), value.float(), first, is_first, unscaled)
-    for side, (codes, steps) in enumerate(tokens):
-        scales[page, layer, side, :, place] = steps.squeeze(-1)
-        pages[page, layer, side, :, place] = codes
+    codes, steps = map(torch.stack, zip(*tokens, strict=True))
+    pages[index], scales[index] = codes, steps.squeeze(-1)
 
 
 def _encode_tokens(
@@ -151,7 +158,7 @@ def read(
     page, place = _locate(pages, table, positions * exists)
     page = page * exists
     if scales is None:
-        sides = pages[page, layer, 0, :, place], pages[page, layer, 1, :, place]
+        sides = pages[_index(pages, layer, page, place)].unbind()
     else:
         sides = _decode_tokens(pages, *_rows_at(pages, scales, layer, page, place))
     key, value = (

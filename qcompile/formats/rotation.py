@@ -55,6 +55,16 @@ def rotate(x: Tensor) -> Tensor:
     return hadamard(x * signs(x.shape[-1], x.device))
 
 
+def matrix(channels: int) -> Tensor:
+    """One block's rotation, for a device that multiplies far faster than it shuffles."""
+    return rotate(torch.eye(block_size(padded_size(channels))))
+
+
+def rotate_by(matrix: Tensor, rows: Tensor) -> Tensor:
+    padded = pad(rows.float())
+    return (padded.reshape(-1, len(matrix)) @ matrix).reshape(padded.shape)
+
+
 def rotate_back(x: Tensor) -> Tensor:
     """After `rotate`, this gives the padded input times the block's size."""
     return hadamard(x) * signs(x.shape[-1], x.device)

@@ -7,8 +7,11 @@ import torch
 from torch import Tensor
 from transformers import EncoderDecoderCache, GenerationMixin
 
+from ..compiler.replaying import RECORDERS, repeating
 from ..config import Config
 from ..kernels.interface import FLOATS
+from ..kernels.registry import kernel_for
+from ..passes.graph.sites import AttentionSite
 from ..serving import buckets, chunking, min_length
 from ..serving import transformers_internals as internals
 from ..serving.arguments import normalized
@@ -33,6 +36,9 @@ _WITHOUT = {
 }
 """What happens where transformers lacks one of the names."""
 
+_RESERVED_NEW_TOKENS = 2048
+"""On a GPU unused pages take memory too, and most texts end long before their limit."""
+
 
 def generates(module: object) -> bool:
     return isinstance(module, GenerationMixin)
@@ -47,7 +53,11 @@ def _run_loop(theirs: Any, model: Any, /, *args: Any, **kwargs: Any) -> Any:
 class GeneratingForward(internals.GenerationOverrides, CompiledForward):
     __slots__ = ("_can_batch", "_trials", "loop")
 
-    overrides = (*internals.GenerationOverrides.overrides, "init_continuous_batching")
+    overrides = (
+        *internals.GenerationOverrides.overrides,
+        "get_compiled_call",
+        "init_continuous_batching",
+    )
     module: Any
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
@@ -128,8 +138,10 @@ class GeneratingForward(internals.GenerationOverrides, CompiledForward):
             return self._run_unpaged(cache, tokens, kwargs)
         total, is_first = step.total, step.total == step.new
         if device.type == "xla" and self._can_pad(kwargs):
-            step, kwargs = buckets.padded(step, kwargs)
-        with cache.stepping(step, total):
+            step, kwargs = buckets.with_padded_tokens(step, kwargs)
+        elif self._replays_on(device) and self._can_pad(kwargs):
+            step, kwargs = buckets.with_padded_keys(step, kwargs)
+        with cache.stepping(step, total), repeating(new == 1 and step.keep is not None):
             output = self._run_step(step, kwargs)
         if is_first and kwargs.get("use_cache") is not False:
             cache.check_dtype(device)
@@ -156,6 +168,26 @@ class GeneratingForward(internals.GenerationOverrides, CompiledForward):
             )
         )
 
+    def _replays_on(self, device: torch.device) -> bool:
+        """Whether a decoding step on pages can be one CUDA graph."""
+        model = self.module
+        return (
+            device.type in RECORDERS
+            and type(model).__module__.startswith("transformers.models.")
+            and len(set(getattr(model, "hf_device_map", {}).values())) <= 1
+            and buckets.needs_only_a_causal_mask(model.config)
+            and kernel_for(AttentionSite(64, 64, cache_dtype=torch.float16), device) is not None
+        )
+
+    def get_compiled_call(self, compile_config: Any = None) -> Any:
+        """For a static cache. Inside transformers' own `torch.compile`, all would run in float."""
+
+        def decode(*args: Any, **kwargs: Any) -> Any:
+            with repeating():
+                return self.module(*args, **kwargs)
+
+        return decode
+
     def _can_pad(self, kwargs: dict[str, Any]) -> bool:
         return buckets.can_pad(self.module.config, kwargs) and not forward_hooks(self.module)
 
@@ -180,7 +212,7 @@ class GeneratingForward(internals.GenerationOverrides, CompiledForward):
         is_8_bit = options.kv_cache_dtype != "auto"
         if generation_config.cache_implementation is not None:
             return cache
-        if not is_8_bit and device.type not in ("cpu", "xla"):
+        if not (is_8_bit or device.type in ("cpu", "xla") or self._replays_on(device)):
             return cache
         if reason := self._why_not_paged(own_cache(cache), generation_config, is_8_bit):
             if is_8_bit:
@@ -190,7 +222,10 @@ class GeneratingForward(internals.GenerationOverrides, CompiledForward):
         room: int | None = expected_length
         if device.type == "xla":
             room = 2 * buckets.bucket(expected_length)
-        elif device.type == "cpu" and generation_config.return_dict_in_generate:
+        elif device.type != "cpu":
+            most = generation_config.max_new_tokens or expected_length
+            room = expected_length - max(most - _RESERVED_NEW_TOKENS, 0)
+        elif generation_config.return_dict_in_generate:
             # The caller may go on with it.
             room = None
         paged = KVCache(

@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NewType
 
@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from ..passes.graph.sites import FLOATS as FLOATS
-from ..passes.graph.sites import AttentionSite, Heads, LinearSite, Pages, Scores, Site
+from ..passes.graph.sites import AttentionSite, Branch, Heads, LinearSite, Norm, Pages, Scores, Site
 from ..program.provider import Provider
 
 Refusal = NewType("Refusal", str)
@@ -105,6 +105,16 @@ class Kernel(BaseKernel):
     def multiply_experts(self, x: Tensor, constant: Any, ends: Tensor) -> Tensor:
         """Optional: an MoE's product with stacked experts. Expert i has the rows up to ends[i]."""
         raise NotImplementedError
+
+    def run_step(
+        self, x: Tensor, norm: Norm | None, branches: Sequence[Branch]
+    ) -> list[Tensor] | None:
+        """Optional: the results of layers that share an input. None leaves each to the call."""
+        raise NotImplementedError
+
+    @property
+    def takes_steps(self) -> bool:
+        return type(self).run_step is not Kernel.run_step
 
     @property
     def takes_experts(self) -> bool:

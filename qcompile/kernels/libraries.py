@@ -1,9 +1,11 @@
 """The optional libraries of the providers. Versions come from metadata, as an import may crash."""
 
+import contextlib
 import functools
 import importlib
 import importlib.metadata
 import operator
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -14,12 +16,18 @@ from .interface import Device, MissingLibrary, Refusal
 LIBRARIES = ("torch", "triton", "torch_xla", "jax", "intel_extension_for_pytorch")
 
 
+_OTHER_NAMES = {
+    "triton": ("triton-rocm", "pytorch-triton-rocm", "pytorch-triton", "triton-windows")
+}
+"""Torch's ROCm and nightly builds bring Triton under these, and Windows has a port."""
+
+
 @functools.cache
 def version_of(package: str) -> str | None:
-    try:
-        return importlib.metadata.version(package)
-    except importlib.metadata.PackageNotFoundError:
-        return None
+    for name in (package, *_OTHER_NAMES.get(package, ())):
+        with contextlib.suppress(importlib.metadata.PackageNotFoundError):
+            return importlib.metadata.version(name)
+    return None
 
 
 def installed() -> dict[str, str]:
@@ -49,11 +57,11 @@ def refuse_extension(device: Device, name: str, extra: str) -> Refusal | None:
     return None
 
 
-def load_operator(module: str, name: str) -> Any:
+def load_operator(module: str, name: str) -> Callable[..., Any]:
     """An operator in `torch.ops`, such as `xla.quantized_matmul`, that a module registers."""
     importlib.import_module(module)
     try:
-        return operator.attrgetter(name)(torch.ops)
+        return operator.attrgetter(name)(torch.ops)  # type: ignore[no-any-return]
     except AttributeError:
         library = module.partition(".")[0]
         raise ImportError(

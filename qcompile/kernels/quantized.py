@@ -100,6 +100,13 @@ class LibraryKernel(QuantizedKernel):
 
     code_parts: int
     """How many members the tuple of `lay_out_codes` has."""
+    prepares_on_host = False
+    """For a device that would compile a program for each shape of weight."""
+
+    def prepare(self, weight: Tensor) -> Any:
+        if not self.prepares_on_host:
+            return super().prepare(weight)
+        return tuple(part.to(weight.device) for part in super().prepare(weight.cpu()))
 
     def lay_out_codes(self, weight: Quantized) -> tuple[Any, ...]:
         raise NotImplementedError
@@ -131,6 +138,13 @@ class WeightOnlyKernel(QuantizedKernel):
 
 class PackedKernel(QuantizedKernel):
     """Its constant is the bytes of `formats.packing`, so it reads a stored weight in place."""
+
+    converts_rows = False
+    """Whether it has `read_rows`."""
+
+    def read_rows(self, packed: Tensor, rows: Tensor) -> Tensor:
+        """Optional: some output channels, in float32."""
+        raise NotImplementedError
 
     def bind(self, site: LinearSite) -> QuantizedKernel:
         bound = super().bind(site)

@@ -8,9 +8,10 @@ from typing import Any
 import torch
 
 from ..config import Config
-from ..passes.graph.sites import AttentionSite, Site
+from ..formats.format import Layout
+from ..passes.graph.sites import AttentionSite, LinearSite, Site
 from ..program.provider import REFERENCE, Provider
-from . import aten, cpu, ipex, libraries, onednn, triton, xla
+from . import aten, cpu, ipex, libraries, metal, onednn, triton, unpacked, xla
 from .cpu.native import describe_cpu
 from .interface import AttentionKernel, BaseKernel, Device, Kernel
 from .quantized import PackedKernel
@@ -24,7 +25,9 @@ def built_in_kernels() -> list[BaseKernel]:
         *onednn.KERNELS,
         *ipex.KERNELS,
         *triton.KERNELS,
+        *metal.KERNELS,
         *xla.KERNELS,
+        *unpacked.KERNELS,
     ]
 
 
@@ -65,7 +68,10 @@ def all_kernels() -> list[BaseKernel]:
 
 def describe(device: torch.device, isa_cap: str | None) -> Device:
     found = describe_cpu(isa_cap) if device.type == "cpu" else Device(device.type)
-    if device.type == "cuda" and torch.cuda.is_available() and not torch.version.hip:
+    if device.type == "cuda" and torch.cuda.is_available() and torch.version.hip:
+        target = torch.cuda.get_device_properties(device).gcnArchName
+        found = replace(found, name=target.partition(":")[0])
+    elif device.type == "cuda" and torch.cuda.is_available():
         found = replace(found, capability=torch.cuda.get_device_capability(device))
     if device.type == "xpu" and torch.xpu.is_available():
         found = replace(found, name=torch.xpu.get_device_name(device))
@@ -79,6 +85,15 @@ def provider_for(device: torch.device) -> Provider:
     """What runs a program that comes without kernels of its own."""
     kernel = kernel_for(AttentionSite(64, 64), device, attention_dtype="float")
     return (kernel and kernel.provider) or REFERENCE
+
+
+def packed_kernel(
+    layout: Layout, activation_scheme: str, device: torch.device
+) -> PackedKernel | None:
+    format, out_features, in_features = layout
+    site = LinearSite(in_features, out_features, format=str(format), stored=True)
+    kernel = kernel_for(site, device, activation_scheme=activation_scheme)
+    return kernel if isinstance(kernel, PackedKernel) else None
 
 
 @functools.lru_cache(1024)

@@ -2,6 +2,7 @@
 
 import functools
 import math
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -34,6 +35,7 @@ def _refuse(device: Device, needs_tpu: bool) -> Refusal | None:
 
 class XlaInt8(LibraryKernel):
     device_type = "xla"
+    prepares_on_host = True
     code_parts = 3
 
     def __init__(self, activation_scheme: str, on_tpu: bool) -> None:
@@ -47,30 +49,20 @@ class XlaInt8(LibraryKernel):
     def load(self) -> None:
         self._operator()
 
-    def _operator(self) -> Any:
+    def _operator(self) -> Callable[..., Tensor]:
         if self.on_tpu:
             return load_operator(_PALLAS, "xla.quantized_matmul_int8")
         return load_operator("torch_xla.experimental.xla_quantized_matmul", "xla.quantized_matmul")
 
-    def prepare(self, weight: Tensor) -> tuple[Tensor, ...]:
-        """On the host, as XLA would compile a program for each shape of weight."""
-        return tuple(part.to(weight.device) for part in super().prepare(weight.cpu()))
-
     def lay_out_codes(self, weight: Quantized) -> tuple[Tensor, ...]:
-        """With the rotation as a matrix, since a TPU multiplies far faster than it shuffles."""
-        block = rotation.block_size(weight.codes.shape[1])
-        matrix = rotation.rotate(torch.eye(block, device=weight.codes.device))
-        return weight.codes, weight.scales.squeeze(1), matrix
+        return weight.codes, weight.scales.squeeze(1), rotation.matrix(weight.in_features)
 
     def multiply_codes(self, rows: Tensor, *parts: Any) -> Tensor:
         codes, scales, matrix = parts
-        blocks = rotation.pad(rows.float()).reshape(-1, len(matrix))
-        rows = (blocks @ matrix).reshape(-1, codes.shape[1])
-        y: Tensor
+        rows = rotation.rotate_by(matrix, rows)
         if self.activation_scheme != "dynamic":
             # In float32, because the Pallas kernel then sums in its input's dtype.
-            y = self._operator()(rows, codes, scales)
-            return y
+            return self._operator()(rows, codes, scales)
         # Its tuned block sizes are all for bfloat16, which is too coarse to be rounded once more.
         # So it gets the codes themselves, which bfloat16 holds and its own rounding keeps.
         steps = step_for(rows)

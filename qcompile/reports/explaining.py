@@ -6,6 +6,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from ..compiler.outline import Outline
 from ..kernels import roofline
 from ..kernels.interface import digest
 from ..kernels.selection import ALL
@@ -66,13 +67,14 @@ def explain(model: Any) -> Report:
     sizes = {weight: _size(model, names[weight][0], tensor) for weight, tensor in matrices.items()}
     total = sum(sizes.values())
     covered = sum(min(quantized[weight], size) for weight, size in sizes.items())
+    outlines = _outlines(records)
     return Report(
         sites=[*sites.values(), *unseen],
         coverage=covered / total if total else 0.0,
         graphs=_traced_graphs(records),
         config_hash=digest(sorted(set(filter(None, hashes.values())))),
-        notes=[*notes_on(model), *_notes(model, records)],
-        outlines=_outlines(records),
+        notes=[*notes_on(model), *_notes(model, records), *_unreplayed(outlines)],
+        outlines=_graphs(outlines),
     )
 
 
@@ -82,16 +84,24 @@ def _traced_graphs(records: list[Record]) -> int:
     return sum(not planner.is_untraced for planner in planners) or len(records[:1])
 
 
-def _outlines(records: list[Record]) -> list[Graph]:
+def _outlines(records: list[Record]) -> list[Outline]:
     plans = {id(record.plan): record.plan for record in records}.values()
-    outlines = [plan.lowered.outline for plan in plans if plan.lowered is not None]
+    return [plan.lowered.outline for plan in plans if plan.lowered is not None]
+
+
+def _unreplayed(outlines: list[Outline]) -> list[str]:
+    reasons = dict.fromkeys(filter(None, (outline.why_no_replay for outline in outlines)))
+    return [f"A graph cannot be replayed as a CUDA graph, because {why}." for why in reasons]
+
+
+def _graphs(outlines: list[Outline]) -> list[Graph]:
     return [
         Graph(
             len(programs), sum(len(program.steps) for program in programs), list(calls[0]),
             [name for names in calls[1:-1] for name in names], list(calls[-1]),
             sum(step.skips_rows for program in programs for step in program.steps),
         )
-        for programs, calls in outlines
+        for programs, calls, _ in outlines
         if programs
     ]  # fmt: skip
 

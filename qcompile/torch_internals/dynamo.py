@@ -255,6 +255,24 @@ def compile_with_gate(
     return compiled
 
 
+def compile_nested(
+    function: Callable[..., Any], backend: str, mode: str | None, dynamic: bool
+) -> Callable[..., Any]:
+    """Traces a rewritten graph again, for torch's backend of that name to compile and guard."""
+    import torch._dynamo
+
+    def compile_graph(module: Any, inputs: Any) -> Any:
+        compiler: Any = torch._dynamo.lookup_backend(backend)
+        if backend == "inductor":
+            compiler = torch._TorchCompileInductorWrapper(mode, None, dynamic)
+        return compiler(module, inputs)
+
+    def gate(_: Any, compile_frame: CompileFrame) -> None:
+        compile_frame()
+
+    return compile_with_gate(function, compile_graph, gate, lambda _: None, sys.maxsize, dynamic)
+
+
 def supervise_running_compile(on_limit: Callable[[], None]) -> None:
     """Makes the `torch.compile` that is calling a backend now outlive a call under another tracer.
 

@@ -92,5 +92,11 @@ def nested_region(graph: GraphModule, node: Node) -> GraphModule | None:
     return _subgraph(graph, node, "invoke_subgraph")
 
 
+def is_mode_switch(node: Node) -> bool:
+    """Of gradients or autocast, which a compiler resolves."""
+    names = "_set_grad_enabled", "_enter_autocast", "_exit_autocast"
+    return getattr(node.target, "__name__", None) in names
+
+
 def is_usage_log(node: Node) -> bool:
     return node.target is torch._C._log_api_usage_once

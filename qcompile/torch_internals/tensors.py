@@ -1,5 +1,6 @@
 """Where a tensor lies, who holds it, and autograd's modes."""
 
+import functools
 import operator
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
@@ -26,6 +27,23 @@ tensor_uses: Callable[[Tensor], int] = Tensor._use_count  # type: ignore[attr-de
 def storage_uses(storages: Iterable[UntypedStorage]) -> Iterator[int]:
     """For each storage, one for Python and one for each tensor on it."""
     return map(torch._C._storage_Use_Count, map(operator.attrgetter("_cdata"), storages))
+
+
+def unwatched(tensor: Tensor) -> Tensor:
+    """A parameter on the same memory, which it does not own. Pointers to it trip no wire."""
+    return _borrowed(address(tensor), tensor.device, tensor.dtype, tensor.shape, tensor.stride())
+
+
+@functools.lru_cache(4096)
+def _borrowed(
+    start: int, device: torch.device, dtype: torch.dtype, shape: torch.Size,
+    strides: tuple[int, ...],
+) -> Tensor:  # fmt: skip
+    size = torch.empty_strided(shape, strides, dtype=dtype, device="meta").untyped_storage().size()
+    storage = torch._C._construct_storage_from_data_pointer(start, device, size)
+    with torch.inference_mode(False):
+        borrowed = torch.empty(0, dtype=dtype, device=device).set_(storage, 0, shape, strides)
+        return torch.nn.Parameter(borrowed, requires_grad=False)
 
 
 def forget_real_tensors(fakes: Iterable[object]) -> None:

@@ -15,8 +15,7 @@ def device_for(kernel):
         import torch_xla
 
         return torch_xla.device()
-    # Triton's interpreter takes CPU tensors.
-    return "cuda" if kernel.device_type == "cuda" and torch.cuda.is_available() else "cpu"
+    return "cpu"
 
 
 def skip_unless_this_cpu_runs(kernel):

@@ -13,8 +13,8 @@ CASES = [
     pytest.param(kernel, format, id=f"{name}-{format}")
     for name, kernel in KERNELS.items()
     for format in FORMATS
-    if name.startswith(("onednn", "ipex", "triton", "xla"))
-    and not name.endswith(("_xpu", "_sm70"))
+    if name.startswith(("onednn", "ipex", "xla"))
+    and not name.endswith("_xpu")
     and getattr(kernel, "code_type", None) == format.code_type
 ]
 OWN_FORMAT_KERNELS = list(

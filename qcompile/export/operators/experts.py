@@ -8,8 +8,9 @@ import torch
 from torch import Tensor
 
 from ...formats.format import Layout
+from ...kernels.registry import packed_kernel
 from .library import LIBRARY, expect, operator
-from .quantized import check_linear, linear_kernel
+from .quantized import check_linear
 
 
 def _check(x: Tensor, weight: Tensor, ends: Tensor, *settings: Any) -> Layout:
@@ -40,7 +41,7 @@ def _fake(x: Tensor, *arguments: Any) -> Tensor:
 def _experts(x: Tensor, weight: Tensor, ends: Tensor, *settings: Any) -> Tensor:
     """Multiplies the rows up to `ends[i]` by the packed `weight[i]`. Rows past them give zero."""
     layout = _check(x, weight, ends, *settings)
-    kernel = linear_kernel(layout, settings[-1], x.device)
+    kernel = packed_kernel(layout, settings[-1], x.device)
     if kernel is not None and kernel.takes_experts:
         return kernel.multiply_experts(x, weight.contiguous(), ends)
     y = x.new_zeros(len(x), layout.out_features)

@@ -8,11 +8,8 @@ from torch import Tensor
 from ...formats import packing, product, rounding
 from ...formats.format import Layout
 from ...formats.table import parse_format
-from ...kernels.cpu.linear import NativeLinear
-from ...kernels.interface import Kernel
 from ...kernels.quantized import SCHEMES
-from ...kernels.registry import kernel_for
-from ...passes.graph.sites import LinearSite
+from ...kernels.registry import packed_kernel
 from .library import LIBRARY, expect, operator
 
 
@@ -36,13 +33,6 @@ def check_linear(
     return check_weight(weight, format, out_features, in_features)
 
 
-def linear_kernel(layout: Layout, activation_scheme: str, device: torch.device) -> Kernel | None:
-    format, out_features, in_features = layout
-    site = LinearSite(in_features, out_features, format=str(format), stored=True)
-    kernel = kernel_for(site, device, activation_scheme=activation_scheme)
-    return kernel if isinstance(kernel, Kernel) else None
-
-
 def _fake_linear(x: Tensor, *arguments: Any) -> Tensor:
     return x.new_empty(*x.shape[:-1], check_linear(x, *arguments).out_features)
 
@@ -55,7 +45,7 @@ def _fake_linear(x: Tensor, *arguments: Any) -> Tensor:
 def _linear(x: Tensor, weight: Tensor, bias: Tensor | None, *settings: Any) -> Tensor:
     """`x @ W.T + bias` in the dtype of `x`, where `weight` is the packed bytes of `W`."""
     layout, scheme = check_linear(x, weight, bias, *settings), settings[-1]
-    if (kernel := linear_kernel(layout, scheme, x.device)) is None:
+    if (kernel := packed_kernel(layout, scheme, x.device)) is None:
         y = product.linear(x, packing.unpack(weight.contiguous(), layout), bias, scheme)
     else:
         y = kernel(x, weight.contiguous(), bias)
@@ -84,8 +74,8 @@ def _dequantize(weight: Tensor, rows: Tensor | None, *settings: Any) -> Tensor:
     layout, weight = _check_rows(weight, rows, *settings), weight.contiguous()
     if rows is None:
         return rounding.dequantize(packing.unpack(weight, layout)).contiguous()
-    kernel = linear_kernel(layout, "dynamic", weight.device)
-    if isinstance(kernel, NativeLinear) and kernel.converts_rows:
+    kernel = packed_kernel(layout, "dynamic", weight.device)
+    if kernel is not None and kernel.converts_rows:
         return kernel.read_rows(weight, rows)
     if ((rows < 0) | (rows >= layout.out_features)).any():
         raise IndexError(f"index out of range in a table of {layout.out_features} rows")

@@ -33,8 +33,7 @@ def _allocate(*shape: int) -> Tensor:
 
 
 class NativeLinear(PackedKernel, NativeKernel):
-    converts_rows: bool
-    """Whether native code also rounds a weight's rows and reads them back."""
+    """Where it `converts_rows`, native code also rounds them."""
 
     def __init__(self, isa: str, code_type: CodeType, activation_scheme: str) -> None:
         super().__init__(f"cpu_{{}}_{isa}", code_type, activation_scheme)
@@ -59,7 +58,6 @@ class NativeLinear(PackedKernel, NativeKernel):
         targets()[self.isa].pack(_matrix(weight), address(packed), torch.get_num_threads())
 
     def read_rows(self, packed: Tensor, rows: Tensor) -> Tensor:
-        """Some output channels of an int8 weight, in float32."""
         numbers, (format, out_features, in_features) = rows.flatten().tolist(), self.layout
         result = torch.empty(*rows.shape, in_features, dtype=torch.float32, device="cpu")
         matrix = _matrix(result.view(-1, in_features))

@@ -1,0 +1,1 @@
+"""The Triton programs. `formats` is their reference. Their arguments have Triton's own types."""
