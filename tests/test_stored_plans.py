@@ -172,9 +172,11 @@ def test_another_option_is_a_miss(start, options):
     assert_traced_and_right(start(**options))
 
 
-@pytest.mark.parametrize("library", [torch, transformers])
-def test_another_version_is_a_miss(start, monkeypatch, library):
+@pytest.mark.parametrize("name", ["torch", "transformers"])
+def test_another_version_is_a_miss(start, monkeypatch, name):
     start.store()
+    # Importing its processors makes transformers replace its own module.
+    library = sys.modules[name]
     monkeypatch.setattr(library, "__version__", f"{library.__version__}.1")
     assert_traced_and_right(start())
 
