@@ -1,5 +1,6 @@
 """`qcompile serve`, as the official client sees it."""
 
+import asyncio
 import http.client
 import json
 import queue
@@ -16,6 +17,7 @@ from support import tiny
 import qcompile
 from qcompile.cli import main
 from qcompile.integrations.server import engine
+from qcompile.integrations.server.joining import JoiningQueue
 from qcompile.integrations.server.stops import StopFilter
 
 
@@ -144,6 +146,24 @@ def test_a_stop_string_is_found_however_the_text_is_cut():
         stops = StopFilter(["aaab", "three"])
         pieces = [stops.feed(text[i : i + size]) for i in range(0, len(text), size)]
         assert "".join(pieces) + stops.flush() == "one aab, two "
+
+
+def test_text_that_arrives_together_is_one_chunk_of_its_own_kind():
+    class Reasoning(str):
+        pass
+
+    async def stream():
+        joining = JoiningQueue(items := asyncio.Queue())
+        for item in (Reasoning("a"), Reasoning("b"), "c", "d"):
+            joining.put_nowait(item)
+        early = [await items.get(), await items.get()]
+        for item in ("e", "f", None):
+            joining.put_nowait(item)
+        return [*early, await items.get(), await items.get()]
+
+    found = asyncio.run(asyncio.wait_for(stream(), 60))
+    assert found == ["ab", "cd", "ef", None]
+    assert list(map(type, found[:3])) == [Reasoning, str, str]
 
 
 def test_a_port_that_is_taken_is_an_error_before_any_model_loads(capsys):

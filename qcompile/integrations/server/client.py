@@ -5,6 +5,7 @@ from typing import Any
 from transformers.cli.serving.model_manager import EngineClient, ModelManager
 from transformers.cli.serving.utils import canonical_model_id, get_response_template
 
+from .joining import JoiningQueue
 from .settings import checked
 from .stops import StoppingQueue, before_stop
 
@@ -41,8 +42,8 @@ class _Client(EngineClient):
     ) -> Any:
         settings = self._checked(inputs, generation_kwargs)
         queue, detokenizer = super().generate_streaming(inputs, settings, response_parser)
-        if stops := settings.get("stop_strings"):
-            vars(detokenizer)["_queue"] = StoppingQueue(queue, stops)
+        joining, stops = JoiningQueue(queue), settings.get("stop_strings")
+        vars(detokenizer)["_queue"] = StoppingQueue(joining, stops) if stops else joining
         return queue, detokenizer
 
 

@@ -1,7 +1,8 @@
 """Stop strings, which end an answer and are no part of it."""
 
-import asyncio
 from typing import Any
+
+from .joining import JoiningQueue
 
 
 def before_stop(text: str, stops: list[str]) -> str:
@@ -39,7 +40,7 @@ class StopFilter:
 class StoppingQueue:
     """Takes a stream's items for a queue: text, tool calls, an error, or None at its end."""
 
-    def __init__(self, queue: asyncio.Queue[Any], stops: list[str]) -> None:
+    def __init__(self, queue: JoiningQueue, stops: list[str]) -> None:
         self._queue, self._filter = queue, StopFilter(stops)
         self._kind: type[str] = str
         """Of the latest text. A model's reasoning has a type of its own."""
