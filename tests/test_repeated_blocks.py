@@ -209,7 +209,15 @@ def indexed(m):
     return m
 
 
+def with_weights_afterwards(m, x):
+    y = run_all(m, x)
+    weight = m.blocks[2].norm.weight
+    weight.mul_(2)
+    return m.blocks[2](y) * weight * isinstance(weight, nn.Parameter)
+
+
 TANGLED = {
+    "a copied block's weight that is used afterwards": lambda: stack(with_weights_afterwards),
     "a look into the cache": lambda: indexed(
         stack(passing(lambda m, x: transformers.DynamicCache()), read_cache)
     ),
@@ -239,3 +247,17 @@ TANGLED = {
 @pytest.mark.parametrize("name", TANGLED)
 def test_blocks_that_depend_on_each_other_follow_eager(name):
     assert_exact(TANGLED[name](), calls=2)
+
+
+def test_a_write_reaches_a_copied_blocks_weight_through_another_tensor():
+    def forward(m, x):
+        norm = m.blocks[2].norm
+        y, before = run_all(m, x), norm(x)
+        m.alias.neg_()
+        return y + before - norm(x)
+
+    model, x = stack(forward), torch.randn(2, 5, 64)
+    model.register_buffer("alias", model.blocks[2].norm.weight.detach())
+    expected = model(x)
+    model.alias.neg_()
+    assert error(qcompile.compile(model, **FLOAT)(x), expected) < 1e-5

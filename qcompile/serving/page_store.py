@@ -54,7 +54,7 @@ def _fit(
 ) -> bool:
     shape = table.shape[0], pages.shape[3], new, pages.shape[5]
     dtypes = FLOATS if dtype == torch.float32 else (dtype,)
-    return all(
+    return not needs_gradient([keys, values]) and all(
         x.shape == shape and x.dtype in dtypes and x.device == pages.device for x in (keys, values)
     )
 
@@ -119,7 +119,7 @@ class PageStore:
     def takes(self, keys: Tensor, values: Tensor, layer: int) -> bool:
         """Whether the step under way has a place for these, in which they would lose nothing."""
         step = self.step
-        if step is None or layer in step.written or needs_gradient([keys, values]):
+        if step is None or layer in step.written:
             return False
         return _fit(keys, values, step.pages, step.table, step.new, self.dtype)
 

@@ -5,7 +5,6 @@ those hold for another block, its arguments have the same layouts, and no object
 reach has changed meanwhile, then tracing it would give the same nodes. Anything else is traced.
 """
 
-import contextlib
 import functools
 import re
 from collections import defaultdict
@@ -34,6 +33,7 @@ from .templates import (
     reads,
     steps_of,
 )
+from .weights import add_weight, is_plain_new_weight
 
 _IN_A_LIST = re.compile(r"\._modules\['\w+'\]$")
 _KINDS = 4
@@ -243,7 +243,11 @@ class Blocks:
                 own = moved_source(source, sources)
                 place = substitute(self._questions.sources.expression(source), moved)
                 value = evaluate(place, self._questions.known)
-                nodes[node] = self._add_input(tx, value, own, has_fact=place in laid_out)
+                if place in laid_out and is_plain_new_weight(self._output, value):
+                    found = add_weight(tx, value, own)
+                else:
+                    found = VariableTracker.build(tx, value, own)
+                nodes[node] = self._outlines.of(found)
                 if block.source.name not in own.name or not match(node, nodes[node], {}, True):
                     self._give_up(block)
 
@@ -260,13 +264,6 @@ class Blocks:
             if not match(step.result, self._cache_calls[-1].result, nodes, may_add=True):
                 self._give_up(block)
         return self._outlines.variable(tx, mapped(template.result, move))
-
-    def _add_input(self, tx: Any, value: Any, source: Any, has_fact: bool) -> Any:
-        """Dynamo's one guard on a weight that it sees for the first time would repeat the fact."""
-        is_new_weight = type(value) is torch.nn.Parameter and value not in self._output.side_effects
-        unguarded = self._output.tracing_context.guards_context.skip_guard_install
-        with unguarded() if has_fact and is_new_weight else contextlib.nullcontext():
-            return self._outlines.of(VariableTracker.build(tx, value, source))
 
     def _give_up(self, block: Any) -> None:
         self._refused.add(type(block.value))
