@@ -1,4 +1,4 @@
-# Each target sets up what it needs in .venv. It takes Python 3.10 or later and a C++17 compiler.
+# Each target sets up what it needs in .venv. It takes Python 3.10 or later and GCC or Clang.
 PYTHON ?= python3
 BENCHMARK ?= speed
 CLANG ?= clang++
