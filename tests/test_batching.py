@@ -123,6 +123,12 @@ def test_prompts_and_decoding_requests_share_one_call(model, calls):
     assert tokens_in(calls) == 3 + 9 + 20 + 31 + 4 * 3
 
 
+@untraced
+def test_a_lone_prompt_is_one_row(model, calls):
+    answers(model, [prompt(9)], 1)
+    assert [[len(row.tokens) for row in rows] for rows in calls] == [[9]]
+
+
 @pytest.mark.parametrize("new", [1, 3])
 @untraced
 def test_a_shared_prefix_is_computed_once(model, calls, new):

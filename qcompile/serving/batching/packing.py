@@ -1,9 +1,9 @@
 """Runs a packed batch through the graph that `generate()` uses.
 
 That graph takes a rectangle of tokens with a block table and a length for each row. So each token
-becomes a row of its own, whose length ends at that token. A long prompt stays one row instead,
-where its tokens share their reads of the keys and only the last needs logits. Decoding replays
-the last call for as long as the batch keeps its shape.
+becomes a row of its own, whose length ends at that token. A long or a lone prompt stays one row
+instead, where its tokens share their reads of the keys and only the last needs logits. Decoding
+replays the last call for as long as the batch keeps its shape.
 """
 
 import inspect
@@ -162,7 +162,7 @@ class Packer:
         rows: list[tuple[int, Span]] = []
         for owner, span in enumerate(spans):
             count = len(span.tokens)
-            if count > _LONG_PROMPT:
+            if count > _LONG_PROMPT or len(spans) == 1:
                 size = -(-count // -(-count // most))
                 yield from ([(owner, span.part(i, size))] for i in range(0, count, size))
             else:

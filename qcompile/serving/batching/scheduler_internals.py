@@ -25,7 +25,7 @@ Chooser = Callable[[Tensor], tuple[int, bool]]
 """From a request's float32 logits, gives its next token and whether that is its last."""
 
 _Manager: Any = BATCHING_MANAGER.find() or object
-_LONGEST_RUN = 0.025
+_LONGEST_RUN = 0.05
 """In seconds, without the scheduler. A stream's tokens, a pause and a stop wait for its end."""
 
 
