@@ -261,3 +261,17 @@ def test_a_write_reaches_a_copied_blocks_weight_through_another_tensor():
     expected = model(x)
     model.alias.neg_()
     assert error(qcompile.compile(model, **FLOAT)(x), expected) < 1e-5
+
+
+def test_an_assertion_on_a_tensors_value_stays_in_the_graph(copies):
+    def forward(m, x):
+        count = (x > 0).sum().item()
+        torch._check(count > 0)
+        return run_all(m, x)
+
+    model, x = qcompile.compile(stack(forward), **FLOAT), torch.ones(2, 5, 64)
+    with torch._dynamo.config.patch(capture_scalar_outputs=True):
+        model(x)
+        assert len(copies) == DEPTH - 1
+        with pytest.raises(RuntimeError, match="assertion"):
+            model(-x)
