@@ -2,6 +2,7 @@
 
 import gc
 import sys
+from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 
 import peft
@@ -85,17 +86,23 @@ def test_a_token_takes_at_most_30_calls(most):
 
     def calls(count, **settings):
         events = []
+
+        def note(frame, event, builtin):
+            if event in ("call", "c_call"):
+                events.append(frame.f_code.co_name if event == "call" else builtin.__name__)
+
         gc.collect()  # Or the finalizers of earlier tests' models would count.
-        sys.setprofile(lambda _, event, __: events.append(event))
+        sys.setprofile(note)
         try:
             generate(model, **settings | {"max_new_tokens": count, "eos_token_id": 999})
         finally:
             sys.setprofile(None)
-        return events.count("call") + events.count("c_call")
+        return Counter(events)
 
     for settings in (sampling, BATCH):
         calls(110, **settings)
-        assert calls(110, **settings) - calls(10, **settings) <= 30 * 100
+        longer, shorter = calls(110, **settings), calls(10, **settings)
+        assert longer.total() - shorter.total() <= 30 * 100, str(longer - shorter)
 
 
 def test_callbacks_see_each_token_once_and_never_a_guess():
