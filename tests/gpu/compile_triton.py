@@ -27,7 +27,8 @@ IS_AMD = NAME.startswith("gfx")
 TARGET = GPUTarget("hip", NAME, 64) if IS_AMD else GPUTarget("cuda", int(NAME[2:]), 32)
 CAPABILITY = None if IS_AMD else divmod(TARGET.arch, 10)
 DEVICE = Device("cuda", NAME * IS_AMD, CAPABILITY, libraries={"triton": triton.__version__})
-OUTPUTS, INPUTS = 5120, 4096
+OUTPUTS, INPUTS = 8192, 28672
+"""Llama 70B's widest layer."""
 
 
 def spilled_bytes(binary):
@@ -56,11 +57,12 @@ def compile_instead(program, *arguments, warmup, **options):
 
 
 def attend(kernel):
-    for dtype, tokens in ((torch.half, 1), (torch.half, 99), (torch.float8_e4m3fn, 1)):
-        pages = torch.zeros(2, 1, 2, 8, 64, 128, dtype=dtype)
+    cases = (torch.half, 99, 128), (torch.float32, 1, 256), (torch.float8_e4m3fn, 1, 128)
+    for dtype, tokens, size in cases:
+        pages = torch.zeros(2, 1, 2, 8, 64, size, dtype=dtype)
         scales = torch.zeros(pages.shape[:-1]) if dtype.itemsize == 1 else None
         cache = pages, scales, torch.zeros(1, 2).int(), torch.ones(1).int(), 0
-        query = torch.zeros(1, 32, tokens, 128).half()
+        query = torch.zeros(1, 32, tokens, size).half()
         if tokens == 1:
             kernel.append(*cache, query[:, :8], query[:, :8])
         scores = Scores(0.1, keep=torch.ones(1, 1, 1, 128).bool(), causal=True, from_end=True)

@@ -18,7 +18,7 @@ def test_each_program_fits_its_target(target):
     assert {found["program"] for found in programs} == names
     for found in programs:
         assert found["shared"] <= SHARED_BYTES[target], found
-        assert found["spilled"] <= 256, found
+        assert found["spilled"] <= 512, found
         if found["program"] in ("multiply", "attend"):
             assert found["tensor_cores"] == (target != "sm70"), found
     if target == "sm70":

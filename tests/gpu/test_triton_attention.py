@@ -74,8 +74,14 @@ def test_attention_matches_float_attention_on_the_stored_values(dtype, tokens, s
     expected = nodes.attention(
         Heads(query), Pages(*cache, 50, torch.float32), scores, torch.float32
     )
-    result = KERNEL.attend(*moved((Heads(query), Pages(*cache, 50, dtype), scores)), query.dtype)
-    assert error(result.cpu(), expected) < 2e-3
+
+    def attend_by(kernel):
+        operands = moved((Heads(query), Pages(*cache, 50, dtype), scores))
+        return kernel.attend(*operands, query.dtype).cpu()
+
+    assert error(attend_by(KERNEL), expected) < 2e-3
+    if (tokens, masking) == (1, "causal"):
+        assert error(attend_by(KERNELS["triton_paged_attention_sm70"]), expected) < 2e-3
 
 
 @pytest.mark.parametrize(("programs", "shares"), [(8, 32), (64, 4), (512, 1)])

@@ -146,7 +146,7 @@ class TritonPagedAttention(TritonKernel, AttentionKernel):
         if not self.has_tensor_cores and query.tensor.shape[2] > _MOST_TOKENS_ONE_BY_ONE:
             return None
         y: Tensor = torch.ops.qcompile.triton_attend(
-            query.token_major(dtype), *keys[:6], *scores[:8]
+            query.token_major(dtype), *keys[:6], *scores[:8], self.has_tensor_cores
         )
         return y
 

@@ -16,6 +16,8 @@ FEW_QUERIES = 16
 _BUSY_PROGRAMS = 256
 """About two for each processor of a large GPU."""
 _MOST_SHARES = 32
+_TILE_BYTES = 16384
+"""Of queries, keys or values. More would not fit every GPU's registers and shared memory."""
 _EXPONENT_BITS = {torch.float8_e4m3fn: 4, torch.float8_e5m2: 5}
 
 
@@ -42,6 +44,8 @@ class Softmax(NamedTuple):
     causal: bool
     from_end: bool
     nan_if_empty: bool
+    precision: str | None
+    """Of a product in float32. Triton's default keeps 11 bits, which is enough for 8-bit pages."""
 
 
 def _layer(
@@ -85,16 +89,17 @@ def share_count(programs: int) -> int:
 def attend(
     query: Tensor, pool: Tensor, scales: Tensor | None, table: Tensor, lengths: Tensor, layer: int,
     length: int, scale: float, soft_cap: float, bias: Tensor | None, keep: Tensor | None,
-    fill: float, causal: bool, from_end: bool, nan_if_empty: bool,
+    fill: float, causal: bool, from_end: bool, nan_if_empty: bool, has_tensor_cores: bool,
 ) -> Tensor:  # fmt: skip
     """`query` and the result are [batch, tokens, heads, size]."""
     arguments, cache = _layer(pool, scales, table, lengths, layer)
     batch, tokens, heads, size = query.shape
-    softmax = Softmax(heads // cache.heads, soft_cap, causal, from_end, nan_if_empty)
+    precision = None if scales is not None or torch.version.hip else "tf32x3"
+    softmax = Softmax(heads // cache.heads, soft_cap, causal, from_end, nan_if_empty, precision)
     is_few = tokens * softmax.group <= FEW_QUERIES
-    # A tile of 16-bit numbers has room for twice the queries and keys.
-    is_narrow = pool.dtype.itemsize == 2 and query.dtype is pool.dtype and cache.padded <= 128
-    m = FEW_QUERIES if is_few else 64 if is_narrow else 32
+    is_16_bit = pool.dtype.itemsize == 2 and query.dtype is pool.dtype
+    n = max(min(_TILE_BYTES // (cache.padded * (2 if is_16_bit else 4)), 64), FEW_QUERIES)
+    m = 1 if not has_tensor_cores else FEW_QUERIES if is_few else n
     tiles = cache.heads * triton.cdiv(tokens * softmax.group, m)
     shares = share_count(batch * tiles) if is_few else 1
     y = query.new_empty(query.shape)
@@ -106,7 +111,7 @@ def attend(
     launch(
         attention.attend, (tiles, batch, shares), *arguments, query.contiguous(), *masks,
         *((0,) * 4 if x is None else x.stride() for x in masks), *results, tokens, length, scale,
-        fill, cache, softmax, m, 64 if is_narrow else 32, warps=4 if cache.padded < 128 else 8,
+        fill, cache, softmax, m, n, warps=4 if cache.padded < 128 else 8,
         stages=2,
     )  # fmt: skip
     if shares > 1:

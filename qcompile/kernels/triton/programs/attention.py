@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from .numbers import hadamard
+from .numbers import dot, hadamard
 from .pages import locate, read_anchor, read_codes
 
 
@@ -48,7 +48,6 @@ def attend(
         ends = ends - (tokens - 1 - token) if S.from_end else tl.minimum(ends, token + 1)
     table += sequence * width
 
-    PRECISION: tl.constexpr = "ieee" if scales is None else None
     if scales is None:
         q = q.to(tl.float32) if q.dtype != pages.dtype.element_ty else q
     else:
@@ -71,7 +70,7 @@ def attend(
         codes = pages + (page * strides[0] + slot * C.size)[:, None] + channel
         inside = exists[:, None] & (channel < C.size)
         if scales is None:
-            scores = tl.dot(q, tl.trans(tl.load(codes, inside, 0.0).to(q.dtype)), None, PRECISION)
+            scores = dot(q, tl.trans(tl.load(codes, inside, 0.0).to(q.dtype)), S.precision)
         else:
             steps = scales + page * strides[1] + slot
             is_anchor, key_steps = key < anchor_count, tl.load(steps, exists, 0.0)
@@ -79,7 +78,7 @@ def attend(
                 keys = read_codes(codes, inside & (key > 0)[:, None], 0)
             else:
                 keys = read_codes(codes, inside, C.exponent)
-            scores = tl.dot(q, tl.trans(keys)) * tl.abs(key_steps)[None, :]
+            scores = dot(q, tl.trans(keys)) * tl.abs(key_steps)[None, :]
             scores += tl.where((key_steps < 0)[None, :], anchor_scores[:, None], 0.0)
         scores *= scale
         if S.soft_cap != 0:
@@ -106,7 +105,7 @@ def attend(
                 sums += on_anchor[:, None] * anchor_value
             weights *= tl.load(steps + C.rows, exists, 0.0)[None, :]
             values = read_codes(codes + C.rows * C.size, inside & ~is_anchor[:, None], C.exponent)
-        sums = tl.dot(weights.to(values.dtype), values, sums, PRECISION)
+        sums += dot(weights.to(values.dtype), values, S.precision)
 
     is_query = row < tokens * S.group
     if peaks is None:

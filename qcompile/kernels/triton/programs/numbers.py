@@ -8,14 +8,26 @@ _TINY = tl.constexpr(1.1754944e-38)
 
 @triton.jit
 def hadamard(x: tl.tensor, BLOCK: tl.constexpr) -> tl.tensor:
-    """Each stage pairs neighbours, and moves the index's lowest bit to the top."""
-    ROWS: tl.constexpr = x.numel // BLOCK
-    y = tl.reshape(x, (ROWS, BLOCK))
+    """A pair's sum of bits gives each its partner by shuffles, with no shared memory."""
     for stage in tl.static_range(7):
         if (1 << stage) < BLOCK:
-            even, odd = tl.split(tl.reshape(y, (ROWS, BLOCK // 2, 2)))
-            y = tl.reshape(tl.permute(tl.join(even + odd, even - odd), (0, 2, 1)), (ROWS, BLOCK))
-    return tl.reshape(y, x.shape)
+            pairs = tl.reshape(x, (x.numel >> (stage + 1), 2, 1 << stage))
+            bits = pairs.to(tl.int32, bitcast=True)
+            partners = (tl.sum(bits, 1, keep_dims=True) - bits).to(tl.float32, bitcast=True)
+            is_first = tl.arange(0, 2)[None, :, None] == 0
+            x = tl.reshape(partners + tl.where(is_first, pairs, -pairs), x.shape)
+    return x
+
+
+@triton.jit
+def dot(a: tl.tensor, b: tl.tensor, PRECISION: tl.constexpr = None) -> tl.tensor:
+    """One row or column needs no tensor cores. Without those, Triton's own product spills."""
+    if a.shape[0] == 1:
+        return tl.sum(tl.trans(a).to(tl.float32) * b.to(tl.float32), 0)[None, :]
+    elif b.shape[1] == 1:  # noqa: RET505
+        return tl.sum(a.to(tl.float32) * tl.trans(b).to(tl.float32), 1)[:, None]
+    else:
+        return tl.dot(a, b, input_precision=PRECISION)
 
 
 @triton.jit

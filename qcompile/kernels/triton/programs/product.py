@@ -7,6 +7,7 @@ registers, which is where the weight is decoded.
 import triton
 import triton.language as tl
 
+from .numbers import dot
 from .panels import DIRECTIONS, part_count, read_codes, read_loadings, read_scales, to_levels
 
 
@@ -56,10 +57,7 @@ def _product(
             w = w.to(INPUT, bitcast=True)
         elif tl.float16 == INPUT:
             w = to_levels(w, weight, n, first // W.group, W)
-        if TILE.tokens == 1:
-            part = tl.sum(w.to(tl.float32) * tl.trans(x).to(tl.float32), 1)[:, None]
-        else:
-            part = tl.dot(w, x)
+        part = dot(w, x)
         if SCALES_EACH_PART:
             part *= read_scales(weight, n, first // W.group, W)
         if tl.float8e4nv == INPUT:
