@@ -14,6 +14,7 @@ from torch_xla.experimental.pallas_kernels import quantized_matmul_kernel as pal
 from torch_xla.experimental.pallas_kernels import ragged_paged_attention_v2 as pallas_attention
 
 import qcompile
+from qcompile.compiler import handing_over
 from qcompile.formats import int8, pages, rounding
 from qcompile.kernels import xla
 from qcompile.passes.graph import nodes
@@ -107,7 +108,7 @@ def test_capped_scores_are_left_to_torch():
 
 def test_generation_on_an_8_bit_cache_goes_through_the_kernel(attention_calls, monkeypatch):
     # The reference reads its lengths, and so cannot be compiled.
-    monkeypatch.setattr(torch, "compile", lambda function, **_: function)
+    monkeypatch.setattr(handing_over, "compile_nested", lambda function, *_: function)
     sizes = {"num_attention_heads": 6, "num_key_value_heads": 3, "hidden_size": 96}
     model = tiny(transformers.LlamaForCausalLM, num_hidden_layers=1, **sizes)
     model.model.layers[0].self_attn.o_proj.weight.mul_(20)
