@@ -107,8 +107,11 @@ def append(
     first = _rows_at(pages, scales, layer, *_locate(pages, table, positions[:, :1] * 0))
     is_first = (positions == 0)[..., None, None]
     tokens = _encode_tokens(pages, key.float(), value.float(), first, is_first, unscaled)
-    codes, steps = map(torch.stack, zip(*tokens, strict=True))
-    pages[index], scales[index] = codes, steps.squeeze(-1)
+    # IPEX replaces torch's `cat` on the CPU with one that takes no float8.
+    target = pages.view(torch.int8) if pages.is_cpu else pages
+    sides = (_recast(side, target.dtype) for side in tokens)
+    codes, steps = map(torch.stack, zip(*sides, strict=True))
+    target[index], scales[index] = codes, steps.squeeze(-1)
 
 
 def _encode_tokens(
