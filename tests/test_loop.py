@@ -81,6 +81,9 @@ def test_finished_rows_leave_the_batch_unless_somebody_would_see_it(kind):
 
 @pytest.mark.parametrize("most", [0, None])
 def test_a_token_takes_at_most_30_calls(most):
+    # A graph depends on the keys of transformers' registry, of which each class has one.
+    for number in range(100):
+        tiny(type(f"Llama{number}", (transformers.LlamaModel,), {}), num_hidden_layers=0)
     model = qcompile.compile(llama(), max_draft_tokens=most)
     sampling = {"do_sample": True, "top_p": 0.9, "temperature": 3.0, "repetition_penalty": 1.1}
 

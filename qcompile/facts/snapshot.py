@@ -81,7 +81,9 @@ class Snapshot:
         return _UNKNOWN
 
     def _measure(self, operation: str, container: Any, *rest: Any) -> Any:
-        if type(container) in (dict, OrderedDict, defaultdict):
+        # These two ask `dict` itself, whatever a subclass overrides.
+        asks_dict = isinstance(container, dict) and operation in ("key_at", "contains")
+        if asks_dict or type(container) in (dict, OrderedDict, defaultdict):
             keys = self._keys(container)
             if operation == "key_at" and rest[0] >= len(keys):
                 return _UNKNOWN
