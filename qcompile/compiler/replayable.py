@@ -13,7 +13,7 @@ from ..passes.finders.linears import product_of
 from ..passes.graph import nodes
 from ..passes.graph.effects import written
 from ..passes.graph.spellings import spelled_call, spelling
-from ..passes.graph.values import SYMBOLIC, example, is_tensor, storage
+from ..passes.graph.values import SYMBOLIC, example, is_tensor, shape, storage, strides
 from ..torch_internals.graphs import has_data_dependent_size, is_mode_switch
 from .replaying import Inputs
 
@@ -65,7 +65,7 @@ def _only_launches(node: Node, kernels: Mapping[Node, BaseKernel]) -> bool:
 
 
 def inputs_of_replay(inputs: list[Node], written_to: set[object]) -> Inputs:
-    found = Inputs([], [], [])
+    found = Inputs([], [], [], [])
     for position, node in enumerate(inputs):
         if "constant" in node.meta or node.meta["weight"]:
             found.in_place.append(position)
@@ -73,4 +73,6 @@ def inputs_of_replay(inputs: list[Node], written_to: set[object]) -> Inputs:
             (found.in_place if storage(node) in written_to else found.copied).append(position)
         else:
             found.numbers.append(position)
+        if is_tensor(node) and not all(type(n) is int for n in (*shape(node), *strides(node))):
+            found.sized.append(position)
     return found

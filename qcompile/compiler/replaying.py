@@ -76,6 +76,8 @@ class Inputs(NamedTuple):
     """Weights, and whatever the graph writes to. A recording holds for their addresses only."""
     copied: list[int]
     numbers: list[int]
+    sized: list[int]
+    """The tensors among all these whose sizes or strides vary between calls."""
 
 
 class _Recording(NamedTuple):
@@ -108,10 +110,9 @@ class Replayer:
         return self._run(*self._with_buffers(inputs))
 
     def _key(self, inputs: Sequence[Any]) -> Hashable:
-        """Sizes that vary between calls are among the numbers."""
-        in_place, copied, numbers = (map(inputs.__getitem__, group) for group in self._inputs)
+        in_place, _, numbers, sized = (map(inputs.__getitem__, group) for group in self._inputs)
         mode = torch.is_inference_mode_enabled()
-        return mode, *map(address, in_place), *((x.shape, x.stride()) for x in copied), *numbers
+        return mode, *map(address, in_place), *((x.shape, x.stride()) for x in sized), *numbers
 
     def _with_buffers(self, inputs: Sequence[Any]) -> list[Any]:
         own = list(inputs)

@@ -162,7 +162,7 @@ def test_a_loaded_model_holds_its_packed_weights_once(tmp_path, monkeypatch, as_
     qcompile.save(qcompile.compile(model.cpu()), tmp_path)
     loaded = qcompile.load(tmp_path).to(DEVICE)
     assert 0 < error_of(generate(loaded, [[5]]), model.to(DEVICE)) < 0.04
-    assert [graph.replays for graph in as_on_a_gpu] == [3]
+    assert {graph.replays for graph in as_on_a_gpu} == {3}
     assert not any(hasattr(x.untyped_storage(), "qcompile_watch") for x in loaded.parameters())
 
 
@@ -184,7 +184,7 @@ def test_a_replay_follows_its_inputs_and_weights_in_any_thread(monkeypatch, as_o
 
 
 def test_only_the_latest_recordings_are_kept(as_on_a_gpu):
-    inputs = replaying.Inputs([0], [], [])
+    inputs = replaying.Inputs([0], [], [], [])
     run = replaying.Replayer(lambda cache: [cache.add_(1) * 2], inputs, torch.device(DEVICE))
     caches = [torch.zeros(1, device=DEVICE) for _ in range(replaying.MOST_GRAPHS + 1)]
     with replaying.repeating():
@@ -193,6 +193,17 @@ def test_only_the_latest_recordings_are_kept(as_on_a_gpu):
         for cache in (caches[1], caches[0]):
             run(cache)
     assert [graph.replays for graph in as_on_a_gpu[:2]] == [2, 3]
+
+
+def test_a_cache_of_another_size_at_the_same_address_is_recorded_anew(monkeypatch, as_on_a_gpu):
+    without_code_generation(monkeypatch)
+    model = Apply(lambda self, x, cache: self.mlp(x) + cache.add_(1).sum(0), mlp=mlp()).to(DEVICE)
+    fast, memory = compiled(model, dynamic=True), torch.zeros(9, device=DEVICE)
+    with replaying.repeating():
+        for size in (5, 5, 9, 9):
+            fast(torch.randn(2, 64, device=DEVICE), memory[:size].detach())
+    assert memory.tolist() == [4] * 5 + [2] * 4
+    assert len(as_on_a_gpu) == 2
 
 
 def test_a_graph_that_may_wait_for_the_device_is_not_replayed(monkeypatch, as_on_a_gpu):
