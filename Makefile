@@ -63,7 +63,7 @@ test-gpu: build/gpu/.installed
 
 # Torch behaves otherwise once it finds Triton, so that is kept apart.
 test-gpu-route: .venv/.built build/triton/.ready
-	PYTHONPATH=build/triton $(BIN)/$(PYTEST) tests/gpu
+	PYTHONPATH=$(abspath build/triton) $(BIN)/$(PYTEST) tests/gpu
 
 # vLLM holds transformers back, so the wheel goes into a third environment.
 test-vllm: .venv/.built .venv-vllm/.ready
