@@ -44,14 +44,17 @@ def _decode(rows: Rows) -> Tensor:
     return rows.codes.float() * rows.scales
 
 
-def _index(pages: Tensor, layer: int, page: Tensor, place: Tensor) -> tuple[Tensor, ...]:
-    """Picks [key or value, sequences, tokens, heads].
+def _index(
+    pages: Tensor, layer: int, side: int | None, page: Tensor, place: Tensor
+) -> tuple[Tensor, ...]:
+    """Picks [sequences, tokens, heads] of one side, or with None of both, stacked.
 
     Inductor would copy the whole pool for a number or a slice here, and for a write to each side.
+    Reads take one side, since inside an operator XLA misreads slices of an unbound tensor.
     """
-    sides, heads = (torch.arange(count, device=pages.device) for count in pages.shape[2:4])
-    layers = torch.full_like(heads, layer)
-    return page[..., None], layers, sides[:, None, None, None], heads, place[..., None]
+    both, heads = (torch.arange(count, device=pages.device) for count in pages.shape[2:4])
+    sides = both[:, None, None, None] if side is None else torch.full_like(heads, side)
+    return page[..., None], torch.full_like(heads, layer), sides, heads, place[..., None]
 
 
 def _rows_at(
@@ -60,8 +63,8 @@ def _rows_at(
     """Keys and values of [sequences, tokens, heads, size]."""
     # Older releases of torch cannot index float8.
     source = pages.view(torch.int8) if pages.is_cpu else pages
-    index = _index(pages, layer, page, place)
-    keys, values = map(Rows, source[index].unbind(), scales[index][..., None].unbind())
+    indices = (_index(pages, layer, side, page, place) for side in (0, 1))
+    keys, values = (Rows(source[index], scales[index][..., None]) for index in indices)
     return _recast(keys, pages.dtype), _recast(values, pages.dtype)
 
 
@@ -97,7 +100,7 @@ def append(
     """
     positions = lengths[:, None] + torch.arange(-key.shape[2], 0, device=pages.device)
     page, place = _locate(pages, table, positions)
-    index = _index(pages, layer, page, place)
+    index = _index(pages, layer, None, page, place)
     key, value = key.transpose(1, 2), value.transpose(1, 2)
     if scales is None:
         pages[index] = torch.stack([key, value]).to(pages.dtype)
@@ -161,7 +164,7 @@ def read(
     page, place = _locate(pages, table, positions * exists)
     page = page * exists
     if scales is None:
-        sides = pages[_index(pages, layer, page, place)].unbind()
+        sides = tuple(pages[_index(pages, layer, side, page, place)] for side in (0, 1))
     else:
         sides = _decode_tokens(pages, *_rows_at(pages, scales, layer, page, place))
     key, value = (
