@@ -23,7 +23,7 @@ for (axis,), (workload, engines) in zip(axes, results.items(), strict=True):
         ],
         padding=3,
     )
-    axis.set(xlim=(0, 1.5), xticks=[], frame_on=False)
+    axis.set(xlim=(0, 2), xticks=[], frame_on=False)
     axis.set_title(workload, loc="left", fontsize=10, fontweight="bold")
     axis.tick_params(length=0)
     axis.invert_yaxis()
