@@ -28,14 +28,17 @@ _PLAIN_TORCH = {"cache_append": pages.append, "cache_read": pages.read}
 
 def device_to_compile_for(graph: Graph, kernels: Mapping[Any, BaseKernel]) -> torch.device | None:
     """None if the graph is to run call by call."""
-    devices: set[torch.device] = {example(node).device for node in graph.nodes if is_tensor(node)}
     if kernels:
         types = {kernel.device_type for kernel in kernels.values()}
     else:
-        types = {device.type for device in devices if _has_inductor(device)}
+        types = {device.type for device in _devices(graph) if _has_inductor(device)}
     if len(types) != 1 or not types <= COMPILERS.keys():
         return None
-    return next(device for device in devices if device.type in types)
+    return next(device for device in _devices(graph) if device.type in types)
+
+
+def _devices(graph: Graph) -> set[torch.device]:
+    return {example(node).device for node in graph.nodes if is_tensor(node)}
 
 
 def _has_inductor(device: torch.device) -> bool:

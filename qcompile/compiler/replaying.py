@@ -5,6 +5,7 @@ keep a graph for every address that a cache has ever had.
 """
 
 import contextlib
+import functools
 import threading
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Iterator, Sequence
@@ -56,14 +57,12 @@ class CudaGraph:
 
 
 _capture_lock = threading.Lock()
-_side_streams: dict[torch.device, Any] = {}
 
 
+@functools.cache
 def _side_stream(device: torch.device) -> Any:
     """One for each device, since cuBLAS keeps a workspace for every stream that it has seen."""
-    if device not in _side_streams:
-        _side_streams[device] = torch.cuda.Stream(device)
-    return _side_streams[device]
+    return torch.cuda.Stream(device)
 
 
 RECORDERS: dict[str, Any] = {"cuda": CudaGraph}
