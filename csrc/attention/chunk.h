@@ -16,6 +16,19 @@ struct ChunkTask {
   Range rows;
 };
 
+// The same mask without its booleans, if they hide only a run of first keys, as padding does.
+// Reading their last, partial vector takes as long as multiplying a few dozen keys.
+QCOMPILE_INLINE MaskRow as_window(MaskRow mask) {
+  if (!mask.keep) return mask;
+  Index first = 0;
+  while (first + kLanes <= mask.end && !any(load_bytes(mask.keep + first) != 0)) first += kLanes;
+  while (first < mask.end && !mask.keep[first]) ++first;
+  if (std::memchr(mask.keep + first, 0, mask.end - first)) return mask;
+  mask.keep = nullptr;
+  mask.window = {std::max(mask.window.begin, first), std::max(mask.window.end, first)};
+  return mask;
+}
+
 template <class Source>
 class ChunkAttention {
  public:
@@ -27,6 +40,7 @@ class ChunkAttention {
         depth_(round_up(job.depth, kSlab)),
         staged_(workspace.take<float>(kChunk * (depth_ + width))),
         queries_(workspace.take<float>(job.rows * depth_)),
+        sights_(workspace.take<Sight>(job.rows)),
         rows_(workspace.take<QueryRow>(job.rows)) {}
 
   const Index width;
@@ -38,7 +52,7 @@ class ChunkAttention {
     Range seen = kNoKeys;
     for (Index r = task.rows.begin; r < task.rows.end; ++r) {
       gathered[r - task.rows.begin].reset(width);
-      seen = cover(seen, rows_[r].span);
+      seen = cover(seen, rows_[r].sight->span);
     }
     if ((seen = seen.within(chunk)).size() <= 0) return;
 
@@ -55,9 +69,20 @@ class ChunkAttention {
  private:
   static constexpr Index kScoresStride = kChunk + kPanelWidth;
 
-  struct QueryRow {
+  // Which keys a query sees. The heads of a token usually share one.
+  struct Sight {
     MaskRow mask;
     Range span;
+
+    QCOMPILE_INLINE void set(MaskRow given) {
+      mask = as_window(given);
+      span = mask.span();
+      mask.end_at(span.end);
+    }
+  };
+
+  struct QueryRow {
+    const Sight* sight;
     float factor;  // What its products with the keys still need.
   };
 
@@ -69,6 +94,8 @@ class ChunkAttention {
   void take_queries(Index unit) {
     const Index sequence = job_.sequence_of(unit), head = job_.head_of(unit);
     const bool rotated = job_.source.rotated(sequence, head);
+    const bool has_sights =
+        job_.mask.same_for_all_heads() && unit_ >= 0 && job_.sequence_of(unit_) == sequence;
     unit_ = unit;
     direct_ = job_.source.has_runs(sequence, head);
     for (const Side side : {kKey, kValue}) {
@@ -78,10 +105,12 @@ class ChunkAttention {
     typename Job::Query query{sequence, head * job_.group, 0};
     for (Index r = 0; r < job_.rows; ++r, query = job_.after(query, head)) {
       QueryRow& row = rows_[r];
-      row.mask = job_.mask_of(query);
-      const bool is_new = query.head == head * job_.group || !job_.mask.same_for_all_heads();
-      row.span = is_new ? row.mask.span() : rows_[r - 1].span;
-      row.mask.end_at(row.span.end);
+      if (query.head > head * job_.group && job_.mask.same_for_all_heads()) {
+        row.sight = rows_[r - 1].sight;
+      } else {
+        row.sight = sights_ + r;
+        if (!has_sights) sights_[r].set(job_.mask_of(query));
+      }
       float* const values = queries_ + r * depth_;
       std::fill(values + job_.depth, values + depth_, 0.f);
       job_.queries(sequence, query.head, query.token, values);
@@ -119,7 +148,7 @@ class ChunkAttention {
     const Index count = rows.size();
     Range spans[kRunRows], any = kNoKeys;
     for (Index r = 0; r < count; ++r) {
-      const Range span = rows_[rows.begin + r].span.within(chunk);
+      const Range span = rows_[rows.begin + r].sight->span.within(chunk);
       spans[r] = span.size() > 0 ? span.shifted(-chunk.begin) : Range{0, 0};
       if (span.size() > 0) any = cover(any, spans[r]);
     }
@@ -143,7 +172,7 @@ class ChunkAttention {
                               const Runs& keys, const Runs& values, Gathered& gathered) const {
     const bool scaled = size_of(keys.type) == 1;
     const float factor = row.factor, unit = kernels_[kValue]->unit;
-    gathered.peak = finish_scores(scores - first_key, tokens.shifted(first_key), row.mask,
+    gathered.peak = finish_scores(scores - first_key, tokens.shifted(first_key), row.sight->mask,
                                   job_.step.soft_cap, [&](const float* sums, Index key) {
                                     const Floats x = read<Floats>(sums) * factor;
                                     return scaled ? x * keys.scales_at(key - first_key) : x;
@@ -176,6 +205,7 @@ class ChunkAttention {
   const Index depth_;
   float* const staged_;
   float* const queries_;
+  Sight* const sights_;
   QueryRow* const rows_;
   Index unit_ = -1;
   bool direct_ = false;

@@ -69,7 +69,7 @@ class DecodeAttention {
     };
     Index total = 0;
     for (Index sequence = 0; sequence < sequences; ++sequence) {
-      spans[sequence] = job_.mask.row(sequence, 0, job_.queries.tokens - 1).span();
+      spans[sequence] = as_window(job_.mask.row(sequence, 0, job_.queries.tokens - 1)).span();
       total += heads * unit_cost(sequence);
     }
     const Range own = job_.frame.team.share(total);

@@ -60,6 +60,12 @@ struct RunProduct {
   const Runs& ahead;  // What to fetch meanwhile.
 };
 
+template <class Format>
+QCOMPILE_INLINE void fetch_slab(const char* slab) {
+  for (int at = 0; at < kSlab * Format::kSize; at += kCacheLine)
+    __builtin_prefetch(slab + at, 0, 2);
+}
+
 // Each query's products with whole vectors of keys. The last key stands in for missing ones.
 template <class Format, int kRows>
 void score_runs(const RunProduct& given) {
@@ -84,7 +90,7 @@ void score_runs(const RunProduct& given) {
         Slab slabs[kKeys];
 #pragma GCC unroll 4
         for (int k = 0; k < kKeys; ++k) {
-          if (at % kCacheLine == 0) __builtin_prefetch(ahead + k * ahead_stride + at, 0, 2);
+          if (at % kCacheLine == 0) fetch_slab<Format>(ahead + k * ahead_stride + at);
           slabs[k] = Format::read_key(keys[k] + at);
         }
 #pragma GCC unroll 8
@@ -130,10 +136,7 @@ void gather_runs(const RunProduct& given) {
 #pragma GCC unroll 2
       for (std::size_t word = first / Format::kPerWord; word < end_word; ++word) {
 #pragma GCC unroll 2
-        for (int k = 0; k < Format::kPerWord; ++k, ahead += ahead_stride) {
-          for (int at = 0; at < kSlab * Format::kSize; at += kCacheLine)
-            __builtin_prefetch(ahead + at, 0, 2);
-        }
+        for (int k = 0; k < Format::kPerWord; ++k, ahead += ahead_stride) fetch_slab<Format>(ahead);
         const Slab slab = Format::read_values(value, stride);
         value += Format::kPerWord * stride;
 #pragma GCC unroll 4
