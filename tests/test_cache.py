@@ -1,7 +1,9 @@
 """The paged cache and its operators."""
 
+import collections
 import copy
 import pickle
+import sys
 
 import pytest
 import torch
@@ -12,7 +14,7 @@ from transformers import DynamicCache, LlamaConfig, Qwen2ForCausalLM
 
 import qcompile
 from qcompile.formats import pages as reference
-from qcompile.kernels.cpu import memory
+from qcompile.kernels.cpu import memory, recycling
 
 ops = torch.ops.qcompile
 ROUNDING = {"auto": 1e-6, "int8": 0.01, "fp8_e4m3": 0.04, "fp8_e5m2": 0.08}
@@ -219,6 +221,28 @@ def test_short_of_address_space_it_takes_what_it_needs(monkeypatch):
 
     monkeypatch.setattr(memory, "anonymous_pages", scarce)
     assert error(*feed([qcompile.KVCache(CONFIG), DynamicCache(config=CONFIG)], 1, 70)) == 0
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux recycles memory")
+@pytest.mark.parametrize("step", [1, 3 << 20], ids=["filled", "with gaps"])
+def test_a_cache_gets_the_memory_of_one_that_is_gone_but_none_of_its_data(monkeypatch, step):
+    monkeypatch.setattr(recycling, "_spares", collections.deque(maxlen=2))
+    monkeypatch.setattr(recycling, "_MOST_KEPT", 6 << 20)
+
+    def reserve(size):
+        return torch.ops.qcompile.reserve([size], torch.uint8, torch.device("cpu"))
+
+    size = (10 << 20) + 100
+    view = reserve(size)[::step].fill_(7)
+    address, other = view.data_ptr(), reserve(size)
+    assert other.data_ptr() != address
+    del view
+    for wanted in (size // 2, size):
+        again = reserve(wanted)
+        assert again.data_ptr() == address
+        assert not again.numpy().any()
+        again[::step] = 7
+        del again
 
 
 def each_layer(edit):

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from ...formats import pages as reference
-from ...kernels.cpu import memory
+from ...kernels.cpu import recycling
 from ...kernels.cpu.native import NativeKernel
 from ...kernels.interface import FLOATS, AttentionKernel
 from ...kernels.registry import kernel_for, provider_for
@@ -151,7 +151,7 @@ def _reserve(shape: list[int], dtype: torch.dtype, device: torch.device) -> Tens
         return torch.zeros(shape, dtype=dtype, device=device)
     try:
         # Dynamo guards on the tensor that a view is of, and a detached one is of none.
-        return torch.frombuffer(memory.anonymous_pages(size), dtype=dtype).view(shape).detach()
+        return torch.frombuffer(recycling.zeros(size), dtype=dtype).view(shape).detach()
     except OSError as error:
         raise MemoryError(
             f"no address space for a cache of {size:,} bytes; lower max_model_len"
