@@ -13,6 +13,7 @@ from traces import needs_thrift, no_trace
 from transformers import ContinuousBatchingConfig, GenerationConfig
 
 import qcompile
+from qcompile.frontend.replay import Replay
 from qcompile.serving.batching import scheduler_internals
 from qcompile.serving.batching.packing import Packer
 from qcompile.serving.batching.sampling import drawn
@@ -47,19 +48,18 @@ def model():
 @pytest.fixture
 def calls(monkeypatch):
     """The rows of each call of the model. A replayed call's are a tuple."""
-    seen, call, replay = [], Packer._call, Packer._replay
+    seen, call, call_on = [], Packer._call, Packer._call_on
 
     def called(self, rows, *rest):
-        seen.append(list(rows))
+        seen.append(tuple(rows))
         return call(self, rows, *rest)
 
-    def replayed(self, rows, *rest):
-        if (logits := replay(self, rows, *rest)) is not None:
-            seen.append(tuple(rows))
-        return logits
+    def not_replayed(*arguments):
+        seen[-1] = list(seen[-1])
+        return call_on(*arguments)
 
     monkeypatch.setattr(Packer, "_call", called)
-    monkeypatch.setattr(Packer, "_replay", replayed)
+    monkeypatch.setattr(Packer, "_call_on", not_replayed)
     return seen
 
 
@@ -137,10 +137,10 @@ def test_a_shared_prefix_is_computed_once(model, calls, new):
 
 
 def test_replays_and_runs_without_the_scheduler_change_no_bit(model, calls, long_runs, monkeypatch):
-    job = model, [prompt(50), prompt(110)], 45, {"do_sample": True, "temperature": 1.5}
+    job = model, [prompt(50), prompt(7), prompt(110)], 45, {"do_sample": True, "temperature": 1.5}
     found = answers(*job, seed=1)
     assert sum(type(rows) is tuple for rows in calls) > 35
-    monkeypatch.setattr(Packer, "_replay", lambda *_: None)
+    monkeypatch.setattr(Replay, "run_on", lambda *_: None)
     monkeypatch.setattr(scheduler_internals, "_LONGEST_RUN", 0)
     assert found == answers(*job, seed=1)
 
@@ -154,6 +154,56 @@ def test_the_scheduler_sees_the_end_token_and_each_page_of_an_answer(model, call
         assert tokens_in(calls) == 143 - 128
         (ended,) = ask(prompt(3), 40, eos_token_id=tokens[5])
     assert ended.generated_tokens == tokens[: tokens.index(tokens[5]) + 1]
+
+
+def test_a_run_without_the_scheduler_goes_on_through_new_pages(model, long_runs):
+    with started(model) as (manager, ask):
+        ask(prompt(60), 140)
+        assert manager.current_batch == 2
+
+
+@pytest.fixture
+def rows_with_logits(monkeypatch):
+    """How many each call of the model gave."""
+    counts, call = [], Packer._call
+
+    def called(*arguments):
+        counts.append(len(logits := call(*arguments)))
+        return logits
+
+    monkeypatch.setattr(Packer, "_call", called)
+    return counts
+
+
+@needs_thrift
+def test_one_recording_serves_all_batches_and_only_last_tokens_get_logits(
+    model, calls, rows_with_logits
+):
+    for _ in range(2):
+        answers(model, [prompt(3), prompt(20), prompt(200)], 2)
+    assert [(type(rows), len(rows)) for rows in calls[3:]] == [(tuple, 1), (tuple, 23), (tuple, 3)]
+    assert rows_with_logits[3:] == [1, 2, 3]
+
+
+class Centered(torch.nn.Linear):
+    def forward(self, x):
+        return (y := super().forward(x)) - y.mean(0)
+
+
+class Rolled(torch.nn.Linear):
+    def forward(self, x):
+        return super().forward(x).roll(1, 0)
+
+
+@needs_thrift
+@pytest.mark.parametrize("head", [Centered, Rolled])
+def test_all_rows_run_to_the_end_where_the_last_steps_mix_them(head, calls):
+    plain = llama(num_hidden_layers=1)
+    plain.lm_head = head(*plain.lm_head.weight.shape[::-1])
+    job = qcompile.compile(plain), [prompt(3), prompt(20)], 1
+    expected = answers(*job)
+    assert answers(*job) == expected
+    assert list(map(type, calls)) == [list, tuple]
 
 
 def test_a_stream_has_an_output_for_each_token(model, long_runs):

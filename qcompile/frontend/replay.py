@@ -5,14 +5,17 @@ graph. The replay then holds for as long as all that the graph assumes does: see
 """
 
 import functools
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from torch import Tensor
 
+from ..compiler.unread.first_sequences import bind_for_first_sequences
+from ..program.provider import Bound
 from ..serving.cache import KVCache
 from ..serving.decoding.inputs import Inputs, growing_names
-from ..serving.step import Step
+from ..serving.step import Pool, Step
 from ..serving.transformers_internals import CACHE
 from ..torch_internals.dynamo import may_call_directly
 from ..torch_internals.tensors import address
@@ -140,21 +143,44 @@ class Replay:
         kwargs = self._inputs.after(skipped - self._last, count)
         kwargs[self._ids_name] = ids
         step.lengths[:] = total
-        return self.run_with(kwargs, count, total)
+        if not self._take_inputs(self._script.given_inputs, kwargs, count, total):
+            return None
+        return self._run(self._arguments)
 
-    def run_with(self, changed: dict[str, Any], new: int, total: int) -> Tensor | None:
+    def run_on(
+        self, pool: Pool, lengths: Tensor, changed: dict[str, Any], wanted: int
+    ) -> Tensor | None:
+        step, fetch = self._step, self._script.given_inputs_on_any_pool
+        step.pages, step.scales, step.table = self.store.pool = self._pool = pool
+        step.lengths = lengths
+        (rows, new), total = changed[self._ids_name].shape, changed["attention_mask"].shape[1]
+        if not self._take_inputs(fetch, changed, new, total):
+            return None
+        if wanted < rows and (program := self._for_first_sequences) is not None:
+            return self._run([*self._arguments[:-1], program(wanted)])
+        return self._run(self._arguments)
+
+    @functools.cached_property
+    def _for_first_sequences(self) -> Callable[[int], Bound] | None:
+        return bind_for_first_sequences(self._call.lowered.parts, self._call.constants)
+
+    def _take_inputs(
+        self, fetch: Callable[..., Any], changed: dict[str, Any], new: int, total: int
+    ) -> bool:
+        """Returns whether the graph fits them."""
         store, step = self.store, self._step
         step.new, step.total, store.length, store.step = new, total, total - new, step
         try:
-            given = self._script.given_inputs(self._frame[0], (), self._frame[2] | changed)
+            given = fetch(self._frame[0], (), self._frame[2] | changed)
         finally:
             store.step = None
-        if given is None:
-            return None
-        for place, value in zip(self._script.places, given, strict=True):
+        for place, value in zip(self._script.places, given or (), strict=False):
             self._arguments[place] = value
-        logits: Tensor = self._call.lowered.run(*self._arguments)[0]
-        store.length = total
+        return given is not None
+
+    def _run(self, arguments: list[Any]) -> Tensor:
+        logits: Tensor = self._call.lowered.run(*arguments)[0]
+        self.store.length = self._step.total
         self.graph.credit += 1
         return logits
 
@@ -164,4 +190,4 @@ def _only_call(calls: list[BoundCall], outputs: Any) -> BoundCall:
         raise NoReplay("the call is not one quantized graph that gives only logits")
     if calls[0].current_arguments() is None:
         raise NoReplay("each call has to checksum a weight")
-    return calls[0]
+    return calls[0]._replace(outputs=())

@@ -32,6 +32,8 @@ from ..serving.origins import is_from_a_library
 
 _COUNTS = ("logits_to_keep", "length", "total", "new")
 """With the growing tensors, all that differs between steps. The last three are the cache's."""
+_POOL = ("pool", "pages", "scales", "table", "lengths")
+"""What also differs between the calls of continuous batching."""
 _TRUE_OF_EACH_STEP = ("type", "tensor_kind", "distinct")
 
 
@@ -47,21 +49,27 @@ class StepScript:
         self._results = _reached(in_order(self._writes), lambda x: x is call or _is_new(x))
         items = in_order([*(fact.question for fact in snapshot.remaining), *call.operands])
         given = _reached(items, lambda x: x is ARGS or x is KWARGS)
-        varying = _reached(items, lambda x: x in given and _reads(x, (*growing, *_COUNTS)))
-        quick = _without_calls(items, {x for x in varying if _reads(x, growing)})
         inputs = {i: x for i, x in enumerate(call.operands) if type(x) is Expression}
 
         self.places = [place for place, item in inputs.items() if item in given]
         """Those of the graph's inputs that come from the call's arguments."""
-        self.given_inputs = _fetching(
-            [substitute(inputs[place], quick) for place in self.places],
-            [
-                Fact(substitute(question, quick), answer)
-                for question, answer in snapshot.remaining
-                if question in varying and question.operation not in _TRUE_OF_EACH_STEP
-            ],
-        )
+
+        def fetching(names: tuple[str, ...]) -> Callable[..., Any]:
+            varying = _reached(items, lambda x: x in given and _reads(x, (*growing, *names)))
+            quick = _without_calls(items, {x for x in varying if _reads(x, growing)})
+            return _fetching(
+                [substitute(inputs[place], quick) for place in self.places],
+                [
+                    Fact(substitute(question, quick), answer)
+                    for question, answer in snapshot.remaining
+                    if question in varying and question.operation not in _TRUE_OF_EACH_STEP
+                ],
+            )
+
+        self.given_inputs = fetching(_COUNTS)
         """Takes a frame. Gives None if the graph does not fit its sizes."""
+        self.given_inputs_on_any_pool = fetching(_COUNTS + _POOL)
+        """The same, for a step whose pages, table and lengths may have other sizes too."""
 
         self._sweep, self.assumed = _quick_sweep(snapshot)
         """Dicts that the caller must see stay as they are."""

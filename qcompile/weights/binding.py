@@ -161,7 +161,8 @@ class Binder:
         if (calls := recorded_calls.get()) is not None:
             now = functools.partial(binding.arguments, weights, storages)
             packed = [weights[position] for position in binding.folded]
-            calls.append(BoundCall(lowered, inputs, arguments, outputs, now, packed))
+            constants = binding.constants
+            calls.append(BoundCall(lowered, inputs, arguments, outputs, now, packed, constants))
         return outputs
 
     def _audit(self, inputs: Sequence[Any], weights: Sequence[Tensor]) -> Any:

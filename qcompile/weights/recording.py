@@ -24,6 +24,8 @@ class BoundCall(NamedTuple):
     """Gives `arguments` until a packed weight may have been written."""
     packed: Sequence[Tensor]
     """Those weights. Each run reads all other tensors anew."""
+    constants: Sequence[Any]
+    """What `arguments` were made from, for as long as they are current."""
 
 
 recorded_calls: ContextVar[list[BoundCall] | None] = ContextVar("recorded_calls", default=None)

@@ -2,12 +2,16 @@
 
 That graph takes a rectangle of tokens with a block table and a length for each row. So each token
 becomes a row of its own, whose length ends at that token. A long or a lone prompt stays one row
-instead, where its tokens share their reads of the keys and only the last needs logits. Decoding
-replays the last call for as long as the batch keeps its shape.
+instead, where its tokens share their reads of the keys and only the last needs logits.
+
+One call is recorded, and the others replay it for as long as the model stays as it is. The rows
+that end a span come first, so that a replay can stop the others once they are in the cache.
 """
 
+import contextlib
 import inspect
 from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -24,9 +28,9 @@ from ..step import Pool, Step
 from ..transformers_internals import CACHE, uses_sdpa
 
 _LONG_PROMPT = 64
-"""From here on, logits for each token cost more than another pass over the weights."""
+"""From here on, a prompt repays a pass over the weights of its own."""
 _MOST_TOKENS = 512
-"""In one call. Each row has logits for the whole vocabulary."""
+"""In one call. Unless it is a replay, each row has logits for the whole vocabulary."""
 _MOST_SCORES = 2**20
 """Tokens times keys in one call, with which its mask and attention's partial sums grow."""
 _MOST_FAILED_RECORDINGS = 4
@@ -50,14 +54,6 @@ class Span(NamedTuple):
 
     def part(self, first: int, count: int) -> "Span":
         return Span(self.tokens[first : first + count], self.start + first, self.blocks)
-
-
-class _Recorded(NamedTuple):
-    """The last call, and the arrays from which its replay reads each row's pages and length."""
-
-    replay: Replay
-    table: Any
-    lengths: Any
 
 
 def why_not_packed(model: Any) -> str | None:
@@ -87,44 +83,38 @@ class Packer:
         self._constants = {CACHE: self._cache, "use_cache": True, "return_dict": True}
         if "logits_to_keep" in inspect.signature(model.forward).parameters:
             self._constants["logits_to_keep"] = 1
-        token = torch.zeros(1, 1, dtype=torch.long)
+        self._replay: Replay | None = None
+        self._failed_recordings = 0
         with torch.no_grad():
-            model(
-                input_ids=token, position_ids=token.clone(), attention_mask=None, **self._constants
-            )
-        self._sample = self._cache.pool if self._cache.is_all_closed() else None
+            self._call_model(_inputs([Span([0], 0, [])]), contextlib.nullcontext())
+        pool = self._cache.pool if self._cache.is_all_closed() else None
+        self._like = [x.to("meta") for x in (pool or ())[:2] if x is not None]
+        """As `_tensors`, but for their sizes."""
         self._dtype = self._cache.store.dtype
         self._cache.is_packed = True
         self._tensors: list[Tensor] = []
         """The pages, and their scales if they have any."""
-        self._recorded: _Recorded | None = None
-        self._failed_recordings = 0
 
     @property
     def has_pages(self) -> bool:
-        return self._sample is not None
-
-    def _like(self) -> list[Tensor]:
-        assert self._sample is not None
-        return [tensor for tensor in self._sample[:2] if tensor is not None]
+        return bool(self._like)
 
     @property
     def bytes_per_token(self) -> int:
-        return sum(tensor[0, :, :, :, 0].nbytes for tensor in self._like())
+        return sum(tensor[0, :, :, :, 0].nbytes for tensor in self._like)
 
     @property
     def float_bytes_per_token(self) -> int:
         """In a cache of the model's dtype."""
-        size: int = self._like()[0][0, :, :, :, 0].numel() * self._model.dtype.itemsize
+        size: int = self._like[0][0, :, :, :, 0].numel() * self._model.dtype.itemsize
         return size
 
     def reserve(self, blocks: int, page_size: int) -> None:
-        self._forget_step()
         self._tensors = [
             torch.ops.qcompile.reserve(
-                [blocks, *x.shape[1:4], page_size, *x.shape[5:]], x.dtype, x.device
+                [blocks, *x.shape[1:4], page_size, *x.shape[5:]], x.dtype, self._model.device
             )
-            for x in self._like()
+            for x in self._like
         ]
 
     def release(self) -> None:
@@ -142,18 +132,20 @@ class Packer:
         `follows_at_once` says that no request has come and no pause has ended since the last run.
         """
         if all(len(span.tokens) == 1 for span in spans) and len(spans) <= _LONG_PROMPT:
-            if (replayed := self._replay(spans, follows_at_once)) is not None:
-                return replayed
-            return self._call(spans, self._failed_recordings < _MOST_FAILED_RECORDINGS)
+            return self._call(spans, len(spans), follows_at_once)
         self._failed_recordings = 0
-        logits: dict[int, Tensor] = {}
+        logits = None
         with native.packed():
             for call in self._calls(spans):
-                owners, rows = zip(*call, strict=True)
-                last_rows = {owner: row for row, owner in enumerate(owners)}
-                kept = self._call(list(rows))[list(last_rows.values())]
-                logits.update(zip(last_rows, kept, strict=True))
-        return torch.stack([logits[owner] for owner in range(len(spans))])
+                last = {owner: row for owner, row in call if row.end == spans[owner].end}
+                others = [row for owner, row in call if row.end < spans[owner].end]
+                found = self._call([*last.values(), *others], max(len(last), 1))[: len(last)]
+                if len(last) == len(spans):
+                    return found
+                logits = found.new_empty(len(spans), found.shape[1]) if logits is None else logits
+                logits[list(last)] = found
+        assert logits is not None
+        return logits
 
     def _calls(self, spans: list[Span]) -> Iterator[list[tuple[int, Span]]]:
         """The rows of each call, with the number of the span that each is from."""
@@ -174,66 +166,59 @@ class Packer:
         for group in groups:
             yield from (group[i : i + most] for i in range(0, len(group), most))
 
-    def _call(self, rows: list[Span], is_recorded: bool = False) -> Tensor:
-        """The rows have one token each, or there is one row."""
-        inputs, new, total = _inputs(rows), len(rows[0].tokens), max(row.end for row in rows)
-        table, lengths = np.zeros(_table_shape(rows), np.int32), np.zeros(len(rows), np.int32)
-        _fill(table, lengths, rows)
+    def _call(self, rows: list[Span], wanted: int, follows_at_once: bool = False) -> Tensor:
+        """The rows have one token each, or there is one row. The first `wanted` need logits."""
         pages, *scales = self._tensors
-        pool = Pool(pages, next(iter(scales), None), torch.from_numpy(table))
-        step, store = Step(pool, torch.from_numpy(lengths), total, new), self._cache.store
+        pool, inputs = Pool(pages, next(iter(scales), None), _table(rows)), _inputs(rows)
+        lengths = torch.from_numpy(np.array([row.end for row in rows], np.int32))
+        logits = None
+        if self._replay is not None and self._replay.is_current(not follows_at_once):
+            logits = self._replay.run_on(pool, lengths, inputs, wanted)
+        if logits is None:
+            step = Step(pool, lengths, max(row.end for row in rows), len(rows[0].tokens))
+            logits = self._call_on(pool, step, inputs)
+        return logits[:, -1]
+
+    def _call_on(self, pool: Pool, step: Step, inputs: dict[str, Any]) -> Tensor:
         self._forget_step()
-        store.pool, store.length, store.dtype = pool, total - new, self._dtype
-        inputs |= self._constants
-        stepping = self._cache.stepping(step, total)
-        if is_recorded:
-            outputs, replay = self._record(inputs=inputs, around=stepping)
-            if isinstance(replay, str):
-                self._failed_recordings += 1
-            else:
-                self._recorded, self._failed_recordings = _Recorded(replay, table, lengths), 0
-        else:
-            with stepping:
-                outputs = self._model(**inputs)
+        store = self._cache.store
+        store.pool, store.length, store.dtype = pool, step.total - step.new, self._dtype
+        outputs = self._call_model(inputs, self._cache.stepping(step, step.total))
         if len(step.written) != store.layers:
             raise RuntimeError("continuous batching cannot go on, as the model left its pages")
-        logits: Tensor = outputs.logits[:, -1]
+        logits: Tensor = outputs.logits
         return logits
 
-    def _replay(self, rows: list[Span], follows_at_once: bool) -> Tensor | None:
-        """None unless the last call had as many rows and pages, and the model is as it was."""
-        if self._recorded is None:
-            return None
-        replay, table, lengths = self._recorded
-        if table.shape != _table_shape(rows) or not replay.is_current(not follows_at_once):
-            return None
-        _fill(table, lengths, rows)
-        logits = replay.run_with(_inputs(rows), 1, max(row.end for row in rows))
-        return None if logits is None else logits[:, -1]
+    def _call_model(self, inputs: dict[str, Any], around: AbstractContextManager[None]) -> Any:
+        inputs = inputs | self._constants
+        if self._failed_recordings >= _MOST_FAILED_RECORDINGS:
+            with around:
+                return self._model(**inputs)
+        outputs, replay = self._record(inputs=inputs, around=around)
+        if isinstance(replay, str):
+            self._failed_recordings += 1
+        else:
+            self._replay, self._failed_recordings = replay, 0
+        return outputs
 
     def _forget_step(self) -> None:
-        self._recorded = None
+        self._replay = None
         self._cache.reset()
 
 
-def _table_shape(rows: list[Span]) -> tuple[int, int]:
+def _table(rows: list[Span]) -> Tensor:
     # Dynamo would compile anew for a table that is one page wide.
-    return len(rows), max(2, *(len(row.blocks) for row in rows))
-
-
-def _fill(table: Any, lengths: Any, rows: list[Span]) -> None:
-    for number, row in enumerate(rows):
-        table[number] = row.blocks + [0] * (table.shape[1] - len(row.blocks))
-        lengths[number] = row.end
+    width = max(2, *(len(row.blocks) for row in rows))
+    padded = [row.blocks + [0] * (width - len(row.blocks)) for row in rows]
+    return torch.from_numpy(np.array(padded, np.int32))
 
 
 def _inputs(rows: list[Span]) -> dict[str, Any]:
-    mask = np.zeros((len(rows), max(row.end for row in rows)), np.int64)
-    for number, row in enumerate(rows):
-        mask[number, : row.end] = 1
+    ids = np.array([row.tokens for row in rows], np.int64)
+    ends = np.array([[row.end] for row in rows], np.int64)
     arrays = {
-        "input_ids": np.array([row.tokens for row in rows], np.int64),
-        "position_ids": np.array([range(row.start, row.end) for row in rows], np.int64),
-        "attention_mask": mask,
+        "input_ids": ids,
+        "position_ids": ends + np.arange(-ids.shape[1], 0),
+        "attention_mask": (np.arange(ends.max()) < ends).astype(np.int64),
     }
     return {name: torch.from_numpy(array) for name, array in arrays.items()}

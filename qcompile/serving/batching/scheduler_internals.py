@@ -82,6 +82,8 @@ class PackedManager(_Manager):  # type: ignore[misc]
         (allocator,) = cache.cache_allocators.values()
         blocks = cache.cache_tensor.numel() // allocator.bytes_per_block
         self.packer.reserve(blocks, settings.page_size)
+        # The scheduler takes from this list's end, and recycled memory is at the pages' start.
+        cache.pool.free_sectors.reverse()
         allocator.copy_blocks = self.packer.copy_blocks
         cache.extend_read_and_write_indices = lambda *_: None
         if cache.use_prefix_sharing:
@@ -144,13 +146,21 @@ class PackedManager(_Manager):  # type: ignore[misc]
     def _run_on(
         self, states: list[Any], spans: list[Span], chosen: _Chosen, deadline: float
     ) -> _Chosen:
-        """Decodes for as long as the scheduler would have nothing to decide or to note."""
+        """Decodes for as long as the scheduler would have nothing to decide."""
+        cache, size = self.batch_processor.cache, self._allocator.tokens_per_page
         while (
             all(map(self._just_goes_on, states, chosen.tokens))
             and self.input_queue.empty()
             and time.monotonic() < deadline
+            and all(
+                cache.can_store_request_tokens(x, 1)
+                for x in states
+                if x.position_offset % size == 0
+            )
         ):
             for row, (state, token) in enumerate(zip(states, chosen.tokens, strict=True)):
+                if (state.position_offset + 1) % size == 0:
+                    self._note_full_page(state)
                 logprob = None if chosen.logprobs is None else float(chosen.logprobs[row])
                 state.update_and_check_completion(token, logprob)
                 spans[row] = Span([token], state.position_offset, spans[row].blocks)
@@ -158,16 +168,21 @@ class PackedManager(_Manager):  # type: ignore[misc]
             chosen = self._choose(states, spans, self.packer.run(spans, follows_at_once=True))
         return chosen
 
+    def _note_full_page(self, state: Any) -> None:
+        """For the one that the next token fills. The scheduler shares it from its next turn on."""
+        processor = self.batch_processor
+        (request,) = (x for x in processor.inputs_and_outputs.requests_in_batch if x.state is state)
+        for name, count in processor.cache.count_new_complete_blocks(state, 1).items():
+            request.complete_blocks[name] = request.complete_blocks.get(name, 0) + count
+
     def _just_goes_on(self, state: Any, token: int) -> bool:
-        """Whether the token is not the first or the last, and does not start or fill a page.
+        """Whether the token is not the first or the last.
 
         Only the server reads a stream whose outputs may have several new tokens.
         """
-        size = self._allocator.tokens_per_page
         return bool(
             0 < state.generated_len() < state._new_tokens_limit - 1
             and token not in state._eos_token_ids
-            and 0 < state.position_offset % size < size - 1
             and (not state.streaming or state.request_id in self.choosers)
         )
 

@@ -10,6 +10,7 @@ from ...torch_internals.dynamo import forward_hooks
 from ..cache import own_cache
 from ..origins import why_no_trial
 from ..page_store import PageStore
+from ..step import Pool
 from ..transformers_internals import CACHE
 from .inputs import Inputs
 
@@ -36,8 +37,13 @@ class Replay(Protocol):
     def run(self, ids: Tensor, skipped: int) -> Tensor | None:
         """The logits, or None if the graph does not fit. `skipped` counts from the first call."""
 
-    def run_with(self, changed: dict[str, Any], new: int, total: int) -> Tensor | None:
-        """As `run`, for a caller that makes the tokens, mask, positions and lengths itself."""
+    def run_on(
+        self, pool: Pool, lengths: Tensor, changed: dict[str, Any], wanted: int
+    ) -> Tensor | None:
+        """As `run`, on any sequences. The caller makes their tokens, mask and positions.
+
+        It reads the logits of the first `wanted`, so the result may leave out the others.
+        """
 
 
 class NoChain(Exception):
