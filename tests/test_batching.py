@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import math
+import time
 
 import pytest
 import torch
@@ -160,6 +161,21 @@ def test_a_run_without_the_scheduler_goes_on_through_new_pages(model, long_runs)
     with started(model) as (manager, ask):
         ask(prompt(60), 140)
         assert manager.current_batch == 2
+
+
+@untraced
+def test_an_idle_manager_readies_only_the_next_pages_and_keeps_what_they_hold(model, calls):
+    with started(model) as (manager, ask):
+        (expected,) = ask(prompt(130), 2)
+        packer = manager.packer
+        manager.bytes_kept_ready = 3 * 64 * packer.bytes_per_token
+        deadline = time.monotonic() + 60
+        while packer._resident < 5 and time.monotonic() < deadline:
+            time.sleep(0.01)
+        assert 5 <= packer._resident < len(packer._tensors[0])
+        calls.clear()
+        assert ask(prompt(130), 2)[0].logprobs == pytest.approx(expected.logprobs)
+        assert tokens_in(calls) == 3
 
 
 @pytest.fixture

@@ -36,9 +36,9 @@ class RequestChooser:
         self._stops = StopFilter(stops) if stops else None
         self.error: Exception | None = None
 
-    def __call__(self, logits: Tensor) -> tuple[int, bool]:
+    def __call__(self, logits: Tensor, row: int) -> tuple[int, bool]:
         try:
-            (token,) = self._search.extend(logits.contiguous()[None, None], 0)
+            (token,) = self._search.extend(logits, row)
         except (RuntimeError, ValueError) as error:
             # As where the settings rule out every token. The batch's other requests go on.
             self.error = error

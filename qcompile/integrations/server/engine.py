@@ -21,6 +21,9 @@ from .choosing import RequestChooser
 
 _logger = transformers.logging.get_logger("transformers.cli.serving.qcompile")
 
+_BYTES_KEPT_READY = 128 << 20
+"""Of the cache. Finished requests leave their pages for sharing, so new ones get fresh memory."""
+
 
 class Loader(model_manager.ModelLoader):
     """Loads one model, whatever it is asked for. Both processes have a copy."""
@@ -89,7 +92,7 @@ class _BatchingRunner(CBGenerateRunner):
     manager: Any
 
     def __init__(self, model: Any, tokenizer: Any, send: Callable[..., Any], manager: Any) -> None:
-        self.manager = manager
+        self.manager, manager.bytes_kept_ready = manager, _BYTES_KEPT_READY
         super().__init__(model, tokenizer, send, None)
 
     def _start_continuous_batching(self, model: Any, *settings: Any) -> Any:

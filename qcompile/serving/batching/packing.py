@@ -10,6 +10,7 @@ that end a span come first, so that a replay can stop the others once they are i
 
 import contextlib
 import inspect
+import mmap
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 from typing import Any, NamedTuple
@@ -94,6 +95,8 @@ class Packer:
         self._cache.is_packed = True
         self._tensors: list[Tensor] = []
         """The pages, and their scales if they have any."""
+        self._resident = 0
+        """How many of the first blocks are known to have their memory."""
 
     @property
     def has_pages(self) -> bool:
@@ -110,6 +113,7 @@ class Packer:
         return size
 
     def reserve(self, blocks: int, page_size: int) -> None:
+        self._resident = 0
         self._tensors = [
             torch.ops.qcompile.reserve(
                 [blocks, *x.shape[1:4], page_size, *x.shape[5:]], x.dtype, self._model.device
@@ -120,6 +124,15 @@ class Packer:
     def release(self) -> None:
         self._tensors = []
         self._forget_step()
+
+    def fault_in(self, share: float, more_bytes: int) -> Iterator[None]:
+        """Gives memory to the first `share` of the blocks and some more, a block for each item."""
+        pages = self._tensors[0]
+        end = min(int(share * len(pages)) + more_bytes // pages[0].nbytes, len(pages))
+        while self._resident < end:
+            pages[self._resident].view(torch.uint8).view(-1)[:: mmap.PAGESIZE].bitwise_or_(0)
+            self._resident += 1
+            yield
 
     def copy_blocks(self, sources: list[int], targets: list[int]) -> None:
         for tensor in self._tensors:

@@ -21,8 +21,11 @@ from ..transformers_internals import BATCHING_MANAGER, MEMORY_REPORT
 from . import sampling
 from .packing import Packer, Span
 
-Chooser = Callable[[Tensor], tuple[int, bool]]
-"""From a request's float32 logits, gives its next token and whether that is its last."""
+Chooser = Callable[[Tensor, int], tuple[int, bool]]
+"""Gives a request's next token, and whether that is its last.
+
+It takes the batch's logits, as contiguous float32 of [1, request, vocabulary], and its own place.
+"""
 
 _Manager: Any = BATCHING_MANAGER.find() or object
 _LONGEST_RUN = 0.05
@@ -65,6 +68,8 @@ class PackedManager(_Manager):  # type: ignore[misc]
     choosers: dict[str, Chooser]
     """By request. One takes the place of the manager's processors and sampling."""
     batch_processor: Any
+    bytes_kept_ready = 0
+    """So much of the free pages gets its memory while no request waits for the faults."""
 
     def _get_batch_processor(self) -> Any:
         if self.batch_processor is not None:
@@ -115,6 +120,14 @@ class PackedManager(_Manager):  # type: ignore[misc]
         )
         cached = torch.Size([1, 1, 1, 1]), torch.float32, self.model.device
         return twin._build_cache_and_batch_processor({0: [cached, cached]}, settings)
+
+    def _generation_loop_body(self, batch_processor: Any, *args: Any, **kwargs: Any) -> Any:
+        if self.bytes_kept_ready and not batch_processor.has_pending_requests():
+            taken = 1 - batch_processor.cache.compute_free_capacity()
+            for _ in self.packer.fault_in(taken, self.bytes_kept_ready):
+                if not self.input_queue.empty():
+                    break
+        return super()._generation_loop_body(batch_processor, *args, **kwargs)
 
     @torch.no_grad()
     def _generation_step(self) -> None:
@@ -187,7 +200,9 @@ class PackedManager(_Manager):  # type: ignore[misc]
         )
 
     def _choose(self, states: list[Any], spans: list[Span], logits: Tensor) -> _Chosen:
-        io, scores = self.batch_processor.inputs_and_outputs, logits.float()
+        io = self.batch_processor.inputs_and_outputs
+        scores = logits.float().contiguous()
+        by_request = scores[None]
         choosers = [self.choosers.get(state.request_id) for state in states]
         chosen = [0] * len(states)
         if None in choosers:
@@ -202,7 +217,7 @@ class PackedManager(_Manager):  # type: ignore[misc]
                 chosen = sampling.drawn(scores, seeds)
         for row, (state, choose) in enumerate(zip(states, choosers, strict=True)):
             if choose is not None:
-                chosen[row], is_last = choose(logits[row].float())
+                chosen[row], is_last = choose(by_request, row)
                 if is_last:
                     state._new_tokens_limit = state.generated_len() + 1
         if not io.return_logprobs:
