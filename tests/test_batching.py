@@ -178,6 +178,18 @@ def test_an_idle_manager_readies_only_the_next_pages_and_keeps_what_they_hold(mo
         assert tokens_in(calls) == 3
 
 
+@untraced
+def test_the_caller_keeps_its_count_of_threads(model):
+    threads = torch.get_num_threads()
+    torch.set_num_threads(3)
+    try:
+        torch.ones(1 << 20).sum()
+        answers(model, [prompt(3)], 1)
+        assert (torch.ones(1 << 20).sum(), torch.get_num_threads()) == (1 << 20, 3)
+    finally:
+        torch.set_num_threads(threads)
+
+
 @pytest.fixture
 def rows_with_logits(monkeypatch):
     """How many each call of the model gave."""

@@ -95,5 +95,6 @@ NB_MODULE(_native, m) {
       });
   m.def("targets", targets);
   m.def("sweep", snapshot::sweep);
+  m.def("release_threads", [] { ThreadPool::of_torch().release_threads(); });
   m.def("set_packed", [](bool value) { return std::exchange(is_packed, value); });
 }

@@ -227,11 +227,12 @@ def _table(rows: list[Span]) -> Tensor:
 
 
 def _inputs(rows: list[Span]) -> dict[str, Any]:
-    ids = np.array([row.tokens for row in rows], np.int64)
-    ends = np.array([[row.end] for row in rows], np.int64)
+    mask = np.zeros((len(rows), max(row.end for row in rows)), np.int64)
+    for number, row in enumerate(rows):
+        mask[number, : row.end] = 1
     arrays = {
-        "input_ids": ids,
-        "position_ids": ends + np.arange(-ids.shape[1], 0),
-        "attention_mask": (np.arange(ends.max()) < ends).astype(np.int64),
+        "input_ids": np.array([row.tokens for row in rows], np.int64),
+        "position_ids": np.array([range(row.start, row.end) for row in rows], np.int64),
+        "attention_mask": mask,
     }
     return {name: torch.from_numpy(array) for name, array in arrays.items()}

@@ -16,6 +16,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from ...kernels.cpu import native
 from ..page_store import PAGE_SIZE
 from ..transformers_internals import BATCHING_MANAGER, MEMORY_REPORT
 from . import sampling
@@ -200,10 +201,9 @@ class PackedManager(_Manager):  # type: ignore[misc]
         )
 
     def _choose(self, states: list[Any], spans: list[Span], logits: Tensor) -> _Chosen:
-        io = self.batch_processor.inputs_and_outputs
-        scores = logits.float().contiguous()
-        by_request = scores[None]
+        io, scores = self.batch_processor.inputs_and_outputs, logits.float()
         choosers = [self.choosers.get(state.request_id) for state in states]
+        by_request = scores.contiguous()[None] if any(choosers) else scores
         chosen = [0] * len(states)
         if None in choosers:
             if self.logit_processor.do_processing:
@@ -223,6 +223,12 @@ class PackedManager(_Manager):  # type: ignore[misc]
         if not io.return_logprobs:
             return _Chosen(chosen, None)
         return _Chosen(chosen, scores.log_softmax(-1)[range(len(chosen)), chosen])
+
+    def start(self) -> None:
+        # The loop's thread gets OpenMP threads of its own. With the caller's there would be more
+        # than cores, and GCC's runtime would then put them to sleep after each call.
+        native.module().release_threads()
+        super().start()
 
     def join(self, *args: Any, **kwargs: Any) -> None:
         # An idle loop would see that it is to stop only after its wait of 0.1 s.
