@@ -32,11 +32,37 @@ class HeadReader {
   const HeadRows& rows() const { return rows_; }
   bool has_rotary() const { return half_ > 0; }
 
+  // Fills `padded` floats for each token, `stride` floats apart.
+  QCOMPILE_INLINE void read_tokens(Index sequence, Index head, Range tokens, float* to,
+                                   Index stride) const {
+    const Row first = rows_.row(sequence, head, tokens.begin, size);
+    if (has_rotary() || !first.is_plain(padded)) {
+      for (Index token = tokens.begin; token < tokens.end; ++token, to += stride)
+        read_token(sequence, head, token, to);
+      return;
+    }
+    const Index count = tokens.size(), from_stride = rows_.token_stride;
+    for (Index i = 0, end = padded; i < end; i += kLanes) {
+#pragma GCC unroll 4
+      for (Index t = 0; t < count; ++t)
+        write(to + t * stride + i, read<Floats>(first.data + t * from_stride + 4 * i));
+    }
+  }
+
+  // Heads are read one after the other, each in short runs that the CPU does not foresee.
+  QCOMPILE_INLINE void prefetch(Index sequence, Index head, Range tokens) const {
+    rows_.prefetch(sequence, head, tokens, size);
+  }
+
   // Fills `padded` floats.
   QCOMPILE_INLINE void operator()(Index sequence, Index head, Index token, float* to) const {
+    prefetch(sequence, head + 1, {token, token + 1});
+    read_token(sequence, head, token, to);
+  }
+
+ private:
+  QCOMPILE_INLINE void read_token(Index sequence, Index head, Index token, float* to) const {
     const Row row = rows_.row(sequence, head, token, size);
-    // Heads are read one after the other, each in short runs that the CPU does not foresee.
-    rows_.row(sequence, head + 1, token, size).prefetch();
     row.copy_to(to, padded);
     if (!has_rotary()) return;
     const Row cos = cos_.row(sequence, head, token, 2 * half_),
@@ -44,7 +70,6 @@ class HeadReader {
     interleaved_ ? rotate_neighbours(cos, sin, to) : rotate_halves(row, cos, sin, to);
   }
 
- private:
   void rotate_neighbours(Row cos, Row sin, float* values) const {
     const Row row = Row::of(values, cos.size);
     for (Index i = 0; i < row.size; i += kLanes) {

@@ -37,10 +37,13 @@ class DenseSource {
   }
 
   void read_run(Side side, Index sequence, Index head, Range tokens, float* rows) const {
-    const HeadReader reader = readers_[side];
-    for (Index t = 0; t < tokens.size(); ++t)
-      reader(sequence, head, tokens.begin + t, rows + t * reader.padded);
+    const HeadReader& reader = readers_[side];
+    reader.read_tokens(sequence, head, tokens, rows, reader.padded);
     std::fill(rows + tokens.size() * reader.padded, rows + kPanelWidth * reader.padded, 0.f);
+  }
+
+  QCOMPILE_INLINE void prefetch(Index sequence, Index head, Range tokens) const {
+    for (const HeadReader& reader : readers_) reader.prefetch(sequence, head, tokens);
   }
 
  private:

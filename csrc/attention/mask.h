@@ -40,6 +40,17 @@ struct MaskRow {
     return {first, std::clamp(window.end / kLanes * kLanes, first, keys.end)};
   }
 
+  // The first whole vectors of a span, for as long as the mask leaves their scores as they are.
+  QCOMPILE_INLINE Range open_part(Range span) const {
+    const Range keys = interior({round_up(span.begin, kLanes), round_up(span.end, kLanes)});
+    if (!bias.data && !keep) return keys;
+    Index key = keys.begin;
+    while (key < keys.end && !any((bias.data ? bias.at(key) != 0 : Ints{}) |
+                                  (keep ? load_bytes(keep + key) == 0 : Ints{})))
+      key += kLanes;
+    return {keys.begin, key};
+  }
+
   // Gives `body` an `apply` for the interior, with no branch for the usual masks.
   template <class Body>
   QCOMPILE_INLINE void specialize(Body body) const {
@@ -124,7 +135,7 @@ class Mask {
   // Gives up, returning 0, once the count is down to 1.
   Index find_shared_keys(Index sequence, Range heads, std::int32_t* shared) const {
     if (same_for_all_heads()) heads.end = heads.begin + 1;
-    std::fill_n(shared, round_up(key_length_, kLanes), -1);
+    std::fill(std::fill_n(shared, key_length_, -1), shared + round_up(key_length_, 16), 0);
     Index count = 0;
     for (Index head = heads.begin; head < heads.end; ++head) {
       for (Index token = 0; token < (same_for_all_queries() ? 1 : queries_); ++token) {

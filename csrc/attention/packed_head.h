@@ -2,7 +2,7 @@
 #pragma once
 
 #include "attention/job.h"
-#include "attention/scores.h"
+#include "attention/tile_softmax.h"
 
 namespace qcompile {
 namespace {
@@ -40,8 +40,9 @@ class PackedHead {
     const Index depth = job_.depth;
     for (Index i = 0; is_centered_ && i < depth; i += kLanes) {
       const Floats mean = read<Floats>(mean_ + i);
-      for (float* at = keys.row(key) + i; at < keys.row(key + kPanelWidth); at += depth)
-        write(at, read<Floats>(at) - mean);
+      float* at = keys.row(key) + i;
+#pragma GCC unroll 16
+      for (int row = 0; row < kPanelWidth; ++row, at += depth) write(at, read<Floats>(at) - mean);
     }
     keys.pack(key);
     job_.source.read_run(kValue, sequence_, head_, job_.run_at(sequence_, key), staged_);
@@ -72,13 +73,20 @@ class PackedHead {
       shared_sequence_ = sequence_;
     }
     if (shared_count_ == 0) return false;
-    const Index depth = job_.depth, length = job_.mask.length(sequence_);
+    const Index depth = job_.depth;
     std::fill_n(mean_, depth, 0.f);
-    for (Index key = 0; key < length; ++key) {
-      if (!shared_[key]) continue;
-      read_keys(key / kPanelWidth * kPanelWidth);
-      for (Index i = 0; i < depth; i += kLanes)
-        write(mean_ + i, read<Floats>(mean_ + i) + read<Floats>(keys.row(key) + i));
+    for (Index key = 0, end = job_.mask.length(sequence_); key < end; key += kPanelWidth) {
+      const std::int32_t* const shared = shared_ + key;
+      if (std::none_of(shared, shared + kPanelWidth, [](std::int32_t is) { return is; })) continue;
+      read_keys(key);
+      for (Index i = 0; i < depth; i += kLanes) {
+        const float* at = keys.row(key) + i;
+        Floats sum = {};
+#pragma GCC unroll 16
+        for (int row = 0; row < kPanelWidth; ++row, at += depth)
+          sum += Floats(read<Ints>(at) & shared[row]);
+        write(mean_ + i, read<Floats>(mean_ + i) + sum);
+      }
     }
     for (Index i = 0; i < depth; i += kLanes)
       write(mean_ + i, read<Floats>(mean_ + i) / float(shared_count_));

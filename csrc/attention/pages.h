@@ -83,6 +83,9 @@ class PagedSource {
     std::fill(rows + tokens.size() * padded, rows + kPanelWidth * padded, 0.f);
   }
 
+  // A page's tokens lie in a row, which the CPU foresees.
+  void prefetch(Index, Index, Range) const {}
+
   // Overwrites `key` and `value`, which are padded with zeros. A sequence's first token must be
   // written before the others.
   template <class Element>

@@ -17,19 +17,17 @@ class PrefillAttention {
       : job_(job),
         padded_keys_(round_up(job.key_length, kPanelWidth)),
         head_(job, workspace),
-        staged_(workspace.take<float>(kBlock * job.depth)),
+        queries_(job.depth, workspace),
         needs_(workspace.take<Tiles>(padded_keys_ / kPanelWidth)),
-        codes_(workspace.take<char>(kBlock * job.depth)),
-        sums_(workspace.take<float>(kBlock * job.width)),
-        softmax_(job.step.soft_cap) {}
+        softmax_(job.step.soft_cap, job.width, workspace) {}
 
   void run() {
     const Team& team = job_.frame.team;
     const Index units = job_.units(), parts = parts_of_a_head();
     // With few heads, tasks take turns at one head's blocks, which also evens out a causal mask.
-    const Index size = std::min(round_up(ceil_div(job_.rows, parts), kTileRows), kBlock),
+    const Index size = std::min(round_up(ceil_div(job_.rows, parts), kTileRows), kQueryBlock),
                 blocks = ceil_div(job_.rows, size);
-    team.deal(units * parts, [&](Index task) {
+    team.divide(units * parts, [&](Index task) {
       const Index unit = task / parts;
       if (job_.frame.watchdog.is_set()) return;
       for (Index block = task % parts; block < blocks && !job_.frame.is_interrupted();
@@ -43,12 +41,9 @@ class PrefillAttention {
   }
 
  private:
-  // Queries that go over a chunk of keys while it is in the cache.
-  static constexpr Index kBlock = 48;
-
   // A bit for each tile of a block.
   using Tiles = std::uint32_t;
-  static_assert(kBlock / kTileRows <= 32);
+  static_assert(kQueryBlock / kTileRows <= 32);
 
   // Among how many tasks to divide a head's rows. Each of them packs the head.
   Index parts_of_a_head() const {
@@ -66,35 +61,49 @@ class PrefillAttention {
   }
 
   void attend(Index unit, Range rows) {
-    typename Job::Query queries[kBlock];
-    const Index count = rows.size(), depth = job_.depth;
+    typename Job::Query queries[kQueryBlock];
+    const Index count = rows.size(), group = job_.group, key_head = job_.head_of(unit);
     queries[0] = job_.query_at(unit, rows.begin);
-    for (Index r = 1; r < count; ++r) queries[r] = job_.after(queries[r - 1], job_.head_of(unit));
-    for (Index r = 0; r < count; ++r)
-      job_.queries(queries[r].sequence, queries[r].head, queries[r].token, staged_ + r * depth);
-    for (Index r = 0; r < count; ++r) job_.output_of(queries[r]).prefetch();
+    for (Index r = 1; r < count; ++r) queries[r] = job_.after(queries[r - 1], key_head);
+    for (Index r = 0; r < std::min(count, group); ++r) {
+      const auto [sequence, head, token] = queries[r];
+      job_.queries.read_tokens(sequence, head, {token, token + ceil_div(count - r, group)},
+                               queries_.values + r * job_.depth, group * job_.depth);
+    }
 
     const Range span = find_needs(queries, count);
     head_.select(unit);
     for (Index key = span.begin; key < span.end; key += kPanelWidth) {
       if (needs_[key / kPanelWidth]) head_.pack(key);
     }
-    for (Index r = 0; r < count; ++r) {
-      prepared_[r] = head_.keys.prepare(staged_ + r * depth, masks_[r], codes_ + r * depth);
-      gathered_[r].values = sums_ + r * job_.width;
-      gathered_[r].reset(job_.width);
-    }
+    head_.keys.prepare(queries_, count);
+    softmax_.reset();
     for (Index chunk = span.begin / kKeyChunk * kKeyChunk; chunk < span.end; chunk += kKeyChunk) {
       for (Index r = 0; r < count; r += kTileRows) {
+        const Range tile{r, std::min(r + kTileRows, count)};
+        if (chunk <= span.begin) prefetch(queries[r], queries[tile.end - 1], key_head);
         for_each_needed(r / kTileRows, span.within({chunk, chunk + kKeyChunk}), [&](Range keys) {
-          attend_tile({r, std::min(r + kTileRows, count)}, keys);
+          softmax_.attend(queries_, tile, keys, open_[r / kTileRows], head_.keys, head_.values);
         });
       }
     }
-    for (Index r = 0; r < count; ++r) job_.finish(queries[r], gathered_[r]);
+    softmax_.finish(count, [&](Index r, Gathered gathered) { job_.finish(queries[r], gathered); });
   }
 
-  // Fills `masks_` and `needs_`, and returns the keys from the first needed panel to the last.
+  // While a tile is multiplied, its results' places and its tokens of the next head are fetched.
+  QCOMPILE_INLINE void prefetch(const typename Job::Query& first, const typename Job::Query& last,
+                                Index key_head) const {
+    const Range tokens{first.token, last.token + 1};
+    const Index group = job_.group;
+    for (Index head = key_head * group; head < (key_head + 1) * group; ++head) {
+      job_.outputs.prefetch(first.sequence, head, tokens, job_.value_size);
+      job_.queries.prefetch(first.sequence, head + group, tokens);
+    }
+    job_.source.prefetch(first.sequence, key_head + 1, tokens);
+  }
+
+  // Fills the masks, `open_` and `needs_`. Returns the keys from the first needed panel to the
+  // last.
   Range find_needs(const typename Job::Query* queries, Index count) {
     const Mask& mask = job_.mask;
     const auto shares_mask = [&](Index r) {
@@ -109,8 +118,11 @@ class PrefillAttention {
       Tiles tiles = 0;
       for (end = first; end == first || (end < count && shares_mask(end)); ++end) {
         tiles |= Tiles{1} << end / kTileRows;
-        masks_[end] = row;
+        queries_.masks[end] = row;
       }
+      const Range open = row.open_part(span);
+      for (Index tile = first / kTileRows; tile * kTileRows < end; ++tile)
+        open_[tile] = tile * kTileRows < first ? open_[tile].within(open) : open;
       if (span.size() == 0) continue;
       // If even its first key is hidden, then all are, and the query weighs them all.
       const Range panels = span.aligned(kPanelWidth);
@@ -135,46 +147,13 @@ class PrefillAttention {
     }
   }
 
-  // Neighbours of one precision share a product.
-  void multiply_tile(Range rows, Range keys) {
-    constexpr Index kStride = sizeof softmax_.scores[0];
-    for (Index first = rows.begin, end = first; first < rows.end; first = end) {
-      const bool rounded = prepared_[first].rounded;
-      while (end < rows.end && prepared_[end].rounded == rounded) ++end;
-      float* const sums = softmax_.scores[first - rows.begin];
-      if (rounded) {
-        head_.keys.multiply_codes(codes_ + first * job_.depth, end - first, keys, sums, kStride);
-      } else {
-        head_.keys.multiply_floats(staged_ + first * job_.depth, end - first, keys, sums, kStride);
-      }
-    }
-  }
-
-  QCOMPILE_FLATTEN __attribute__((noinline)) void attend_tile(Range rows, Range keys) {
-    multiply_tile(rows, keys);
-    // Each pass over a row ends in a slow sum across lanes, which the next row's pass hides.
-    float peaks[kTileRows];
-    for (Index r = 0; r < rows.size(); ++r) {
-      peaks[r] = head_.keys.with_scores(prepared_[rows.begin + r], [&](auto score) {
-        return softmax_.finish(r, keys, masks_[rows.begin + r], score);
-      });
-    }
-    for (Index r = 0; r < rows.size(); ++r)
-      softmax_.weigh(r, keys, peaks[r], gathered_[rows.begin + r], job_.width);
-    softmax_.gather(rows.size(), keys, head_.values, sums_ + rows.begin * job_.width);
-  }
-
   const Job& job_;
   const Index padded_keys_;
   PackedHead<ValueDot, Source> head_;
-  float* const staged_;
-  Tiles* const needs_;  // Which tiles see each panel of keys.
-  char* const codes_;
-  float* const sums_;
-  KeyPanels::Query prepared_[kBlock];
-  MaskRow masks_[kBlock];
-  Gathered gathered_[kBlock];
-  SoftmaxTile<ValueDot, kPrecise> softmax_;
+  QueryBlock queries_;
+  Tiles* const needs_;                   // Which tiles see each panel of keys.
+  Range open_[kQueryBlock / kTileRows];  // Keys that no mask of a tile touches.
+  TileSoftmax<ValueDot, kPrecise> softmax_;
 };
 
 }  // namespace

@@ -24,20 +24,35 @@ constexpr bool rounding_pays([[maybe_unused]] Index keys, [[maybe_unused]] Index
 #endif
 }
 
+// Queries that go over a chunk of keys while it is in the cache.
+constexpr Index kQueryBlock = 48;
+static_assert(kQueryBlock % kTileRows == 0 && kQueryBlock % kLanes == 0);
+
+using TileColumn = Batch<kTileRows>;
+
+// A block of queries as the left operand. Each has floats, and those that are `rounded` codes too.
+struct QueryBlock {
+  QueryBlock(Index depth, Workspace& workspace)
+      : values(workspace.take<float>(kQueryBlock * depth)),
+        codes(workspace.take<char>(kQueryBlock * depth)) {}
+
+  float* const values;
+  char* const codes;
+  MaskRow masks[kQueryBlock];
+  bool rounded[kQueryBlock] = {};
+  float factors[kQueryBlock] = {};  // What each query's sums still need.
+};
+
 // Panels are packed one by one, so that those which no query sees cost nothing.
 class KeyPanels {
  public:
-  struct Query {
-    bool rounded;
-    float factor;  // What the query's sums still need.
-  };
-
   KeyPanels(const Attention& step, Index keys, Index depth, Workspace& workspace)
       : rounds(step.quantized && rounding_pays(keys, depth)),
         step_(step),
         depth_(depth),
         panels_(keys / kPanelWidth),
         rows_(workspace.take<float>(keys * depth)),
+        rotated_(workspace.take<float>(kPanelWidth * depth)),
         grains_(workspace.take<float>(keys)),
         codes_(workspace.take<char>(panels_ * int8_panel_size(depth))),
         floats_(workspace.take<char>(panels_ * float_panel_size())),
@@ -49,82 +64,116 @@ class KeyPanels {
   float* row(Index key) const { return rows_ + key * depth_; }
 
   void clear() {
-    coarsest_ = 0;
+    coarsest_ = Floats{};
     std::fill_n(has_floats_, panels_, false);
   }
 
   // Takes the panel that starts at `key`.
   void pack(Index key) {
     if (!rounds) return;
-    const auto spreads =
-        pack_int8_panel(row(key), depth_, codes_ + key / kPanelWidth * int8_panel_size(depth_));
-    for (int i = 0; i < kPanelWidth; ++i) {
-      grains_[key + i] = grain_of(spreads[i]);
-      coarsest_ = std::max(coarsest_, grains_[key + i]);
+    char* const panel = codes_ + key / kPanelWidth * int8_panel_size(depth_);
+    for (const Spreads& spreads : pack_int8_panel(row(key), rotated_, depth_, panel)) {
+      const Floats grains = grains_of(spreads);
+      write(grains_ + key, grains);
+      coarsest_ = max(grains, coarsest_);
+      key += kLanes;
     }
   }
 
-  // Brings `values` into the keys' basis. If the query can be rounded, also fills `codes`. The
-  // keys that it sees must be packed.
-  QCOMPILE_INLINE Query prepare(float* values, const MaskRow& mask, char* codes) const {
-    float factor = step_.scale;
-    if (rounds) {
-      const Spread spread = rotate(values, values, depth_);
-      factor /= rotation_block(depth_);
-      if (!is_noisy(grain_of(spread) * factor * factor, mask)) {
-        const float step = step_for(spread.peak, Int8::kLargest);
-        round_left(values, depth_, step, codes);
-        return {true, step * step_.scale};
+  // Rounds those of `count` queries that can bear it. The keys that they see must be packed.
+  void prepare(QueryBlock& queries, Index count) const {
+    const Index depth = depth_;
+    const float scale = step_.scale, coarsest = max_lanes(coarsest_);
+    std::fill_n(queries.factors, count, scale);
+    if (!rounds) return;
+    std::fill(queries.values + count * depth, queries.values + round_up(count, kLanes) * depth, 0);
+    for (Index first = 0; first < count; first += kLanes) {
+      const Spreads spreads = rotate_rows(queries.values + first * depth, rotated_, depth);
+      const Floats steps = step_for(spreads.peak, Int8::kLargest), inverses = 1.f / steps,
+                   factors = steps * scale, tolerable = tolerable_grains(spreads);
+      for (Index i = 0, r = first; i < kLanes && r < count; ++i, ++r) {
+        queries.rounded[r] =
+            !(coarsest > tolerable[i] && sees_coarser(tolerable[i], queries.masks[r]));
+        if (!queries.rounded[r]) continue;
+        round_left(rotated_ + i * depth, depth, inverses[i], queries.codes + r * depth);
+        queries.factors[r] = factors[i];
       }
     }
-    return {false, factor};
   }
 
-  // Multiplies up to kTileRows consecutive queries, as `prepare` left them, by whole panels.
-  QCOMPILE_INLINE void multiply_codes(const char* codes, Index rows, Range keys, void* sums,
-                                      Index stride) const {
-    const Index size = int8_panel_size(depth_);
-    multiply_across<Int8Dot, Mode::plain>(
-        rows, keys.size() / kPanelWidth,
-        {codes, depth_, codes_ + keys.begin / kPanelWidth * size, size, depth_ / 4, sums, stride});
-  }
-
-  QCOMPILE_INLINE void multiply_floats(const float* values, Index rows, Range keys, void* sums,
-                                       Index stride) const {
-    const Index size = float_panel_size();
-    for (Index panel = keys.begin / kPanelWidth; panel * kPanelWidth < keys.end; ++panel) {
-      if (!std::exchange(has_floats_[panel], true))
-        set_columns(floats_ + panel * size, row(panel * kPanelWidth), 4 * depth_, depth_);
-    }
-    multiply_across<Float32Dot, Mode::plain>(
-        rows, keys.size() / kPanelWidth,
-        {values, 4 * depth_, floats_ + keys.begin / kPanelWidth * size, size, depth_, sums,
-         stride});
-  }
-
-  // Gives `body` the function that turns a vector of a query's sums into scores.
+  // Multiplies a tile of queries by whole panels, into rows of `sums` that are `stride` floats
+  // apart. Gives `body` the function that turns a vector of keys' sums into scores.
   template <class Body>
-  QCOMPILE_INLINE float with_scores(Query query, Body body) const {
-    const float factor = query.factor;
-    if (!query.rounded)
-      return body([factor](const float* sums, Index) { return read<Floats>(sums) * factor; });
-    return body([factor, panels = codes_, depth = depth_](const float* sums, Index key) {
-      return Dequantizer::at(panels, depth, key)(sums) * factor;
-    });
+  QCOMPILE_INLINE TileColumn with_scores(const QueryBlock& queries, Range rows, Range keys,
+                                         float* sums, Index stride, Body body) const {
+    const bool* const rounded = queries.rounded + rows.begin;
+    const Index count = multiply(queries, rows, keys, sums, stride);
+    const auto factors =
+        TileColumn::of([&](int r) { return splat(queries.factors[rows.begin + r]); });
+    const auto scores = [=, panels = codes_, depth = depth_](auto is_rounded) {
+      return [=](Index key) {
+        const float* const first = sums + key - keys.begin;
+        const Dequantizer dequantize = Dequantizer::at(panels, depth, key);
+        return TileColumn::of([&](int r) {
+          const float* const at = first + r * stride;
+          return (is_rounded(r) ? dequantize(at) : read<Floats>(at)) * factors[r];
+        });
+      };
+    };
+    if (count == rows.size()) return body(scores([](int) { return true; }));
+    return body(scores([rounded](int r) { return rounded[r]; }));
   }
 
  private:
   Index float_panel_size() const { return (depth_ + 1) * kLine; }
 
+  // Neighbours of one precision share a product. Returns how many queries are rounded.
+  Index multiply(const QueryBlock& queries, Range rows, Range keys, float* sums,
+                 Index stride) const {
+    const Range panels{keys.begin / kPanelWidth, keys.end / kPanelWidth};
+    Index count = 0;
+    for (Index first = rows.begin, end = first; first < rows.end; first = end) {
+      const bool rounded = queries.rounded[first];
+      while (end < rows.end && queries.rounded[end] == rounded) ++end;
+      float* const to = sums + (first - rows.begin) * stride;
+      if (rounded) {
+        const Index size = int8_panel_size(depth_);
+        multiply_across<Int8Dot, Mode::plain>(
+            end - first, panels.size(),
+            {queries.codes + first * depth_, depth_, codes_ + panels.begin * size, size, depth_ / 4,
+             to, 4 * stride});
+        count += end - first;
+      } else {
+        multiply_across<Float32Dot, Mode::plain>(
+            end - first, panels.size(),
+            {queries.values + first * depth_, 4 * depth_, float_panels(panels), float_panel_size(),
+             depth_, to, 4 * stride});
+      }
+    }
+    return count;
+  }
+
+  const char* float_panels(Range panels) const {
+    const Index size = float_panel_size();
+    for (Index panel = panels.begin; panel < panels.end; ++panel) {
+      if (!std::exchange(has_floats_[panel], true))
+        set_columns(floats_ + panel * size, row(panel * kPanelWidth), 4 * depth_, depth_);
+    }
+    return floats_ + panels.begin * size;
+  }
+
   // Each side's rounding error meets the other side's values. The two terms are about equal, so
   // the variance of a sum is depth / (6 * 127^2) times the product of the two sides' grains.
-  static float grain_of(Spread spread) { return spread.peak * std::sqrt(spread.mean_square); }
+  static QCOMPILE_INLINE Floats grains_of(const Spreads& spreads) {
+    return spreads.peak * sqrt(spreads.mean_square);
+  }
 
-  QCOMPILE_INLINE bool is_noisy(float grain, const MaskRow& mask) const {
+  // The coarsest keys that each query can be rounded beside.
+  QCOMPILE_INLINE Floats tolerable_grains(const Spreads& queries) const {
     constexpr float kLimit =
         6 * Int8::kLargest * Int8::kLargest * kTolerableNoise * kTolerableNoise;
-    const float tolerable = kLimit / (grain * depth_);
-    return coarsest_ > tolerable && sees_coarser(tolerable, mask);
+    const float factor = step_.scale / rotation_block(depth_);
+    return kLimit / (grains_of(queries) * (factor * factor * depth_));
   }
 
   // With every key lowered, softmax weighs the highest against each other, so those count.
@@ -145,11 +194,12 @@ class KeyPanels {
   const Index depth_;
   const Index panels_;
   float* const rows_;
+  float* const rotated_;
   float* const grains_;
   char* const codes_;
   char* const floats_;
   bool* const has_floats_;
-  float coarsest_ = 0;
+  Floats coarsest_ = {};
 };
 
 }  // namespace

@@ -1,4 +1,4 @@
-// Online softmax, and its product with the values, for one tile of queries.
+// Online softmax for one query.
 #pragma once
 
 #include "attention/mask.h"
@@ -6,9 +6,6 @@
 
 namespace qcompile {
 namespace {
-
-// A tile's scores and weights for this many keys stay in the L1 cache.
-constexpr Index kKeyChunk = 512;
 
 // What one query has gathered from the keys so far.
 struct Gathered {
@@ -49,41 +46,8 @@ struct Gathered {
 
   QCOMPILE_INLINE void finish(Row output, bool nan_if_empty) const {
     const float inverse = total != 0 || nan_if_empty ? 1.f / total : 0.f;
-    for (Index i = 0; i < output.size; i += kLanes)
-      output.set(i, read<Floats>(values + i) * inverse);
+    output.fill([inverse, from = values](Index i) { return read<Floats>(from + i) * inverse; });
   }
-};
-
-// Values as the right operand of a product: panels of channels, summed over keys.
-template <class Dot>
-class ValuePanels {
- public:
-  ValuePanels(Index keys, Index width, Workspace& workspace)
-      : width(width),
-        stride((round_up(keys, kPanelWidth) / Dot::kPerWord + 1) * kLine),
-        data_(workspace.take<char>(width / kPanelWidth * stride)) {}
-
-  const Index width;
-  const Index stride;
-
-  char* at(Index key) const { return data_ + key / Dot::kPerWord * kLine; }
-
-  // Takes 16 rows, the first of which is `key`.
-  void set_run(Index key, const float* rows) const {
-    const Index size = width, panel_stride = stride;
-    char* line = at(key);
-    for (Index row = 0; row < kPanelWidth; row += Dot::kPerWord, line += kLine) {
-      for (std::size_t i = 0; i < std::size_t(size); i += kLanes) {
-        Floats values[Dot::kPerWord];
-        for (int k = 0; k < Dot::kPerWord; ++k)
-          values[k] = read<Floats>(rows + (row + k) * size + i);
-        write(line + i / kPanelWidth * panel_stride + i % kPanelWidth * 4, Dot::words(values));
-      }
-    }
-  }
-
- private:
-  char* data_;
 };
 
 // Turns a query's sums for whole vectors of keys into masked scores, in place, and returns the
@@ -132,41 +96,6 @@ QCOMPILE_INLINE float exponentiate(const float* scores, Range keys, float peak, 
   in_batches(Batch<1>{});
   return sum_lanes(totals);
 }
-
-template <class Dot, bool kPrecise>
-class SoftmaxTile {
- public:
-  explicit SoftmaxTile(float soft_cap) : soft_cap_(soft_cap) {}
-
-  alignas(kLine) float scores[kTileRows][kKeyChunk + kPanelWidth];
-  alignas(kLine) char weights[kTileRows][kKeyChunk * Dot::Element::kSize + kLine];
-
-  // Finishes one row of `scores`, which starts at `keys.begin`, and returns its peak.
-  template <class Score>
-  QCOMPILE_INLINE float finish(Index row, Range keys, const MaskRow& mask, Score score) {
-    return finish_scores(scores[row] - keys.begin, keys, mask, soft_cap_, score);
-  }
-
-  // Turns a finished row into weights.
-  QCOMPILE_INLINE void weigh(Index row, Range keys, float peak, Gathered& gathered, Index width) {
-    using Element = typename Dot::Element;
-    gathered.raise_peak(std::max(gathered.peak, peak), width);
-    gathered.total += exponentiate<kPrecise>(
-        scores[row], {0, keys.size()}, gathered.peak,
-        [to = weights[row]](Index key, Floats x) { Element::store(to + key * Element::kSize, x); });
-  }
-
-  // Adds the weighted values to `sums`, which has one row of `values.width` per query.
-  void gather(Index rows, Range keys, const ValuePanels<Dot>& values, float* sums) const {
-    multiply_across<Dot, Mode::accumulate>(
-        rows, values.width / kPanelWidth,
-        {weights, sizeof weights[0], values.at(keys.begin), values.stride,
-         keys.size() / Dot::kPerWord, sums, 4 * values.width});
-  }
-
- private:
-  float soft_cap_;
-};
 
 }  // namespace
 }  // namespace qcompile

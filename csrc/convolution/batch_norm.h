@@ -2,8 +2,6 @@
 // constant depends on the statistics.
 #pragma once
 
-#include <cmath>
-
 #include "runtime/frame.h"
 
 namespace qcompile {
@@ -16,9 +14,7 @@ struct Affine {
   // For one vector of channels, with statistics from elsewhere.
   static QCOMPILE_INLINE Affine of(const BatchNorm& norm, Index channel, Floats mean,
                                    Floats variance, const Frame& frame) {
-    Floats deviation = variance + norm.epsilon;
-    for (int i = 0; i < kLanes; ++i) deviation[i] = std::sqrt(deviation[i]);
-    const Floats scale = part(norm.weight, channel, 1, frame) / deviation;
+    const Floats scale = part(norm.weight, channel, 1, frame) / sqrt(variance + norm.epsilon);
     return {scale, fma(-mean, scale, part(norm.bias, channel, 0, frame))};
   }
 
@@ -32,7 +28,10 @@ struct Affine {
  private:
   static QCOMPILE_INLINE Floats part(const std::optional<View>& vector, Index channel, float absent,
                                      const Frame& frame) {
-    return vector ? frame.vector(*vector).at(channel) : splat(absent);
+    if (!vector) return splat(absent);
+    // For the next tile.
+    frame.vector(*vector).slice(channel + 64, 1).prefetch();
+    return frame.vector(*vector).at(channel);
   }
 };
 

@@ -72,7 +72,7 @@ class RotatedPixels {
   __attribute__((noinline)) void load(Row pixel, Index place) const {
     float* const values = values_ + place * channels_;
     pixel.copy_to(values, channels_);
-    entries_[place] = {pixel.data, rotate(values, values, channels_)};
+    entries_[place] = {pixel.data, rotate(values, values, channels_).spread(channels_)};
   }
 
   const PatchReader patches_;

@@ -9,6 +9,8 @@
 namespace qcompile {
 namespace {
 
+constexpr int kRegisters = 16;
+
 QCOMPILE_INLINE Floats fma(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }
 QCOMPILE_INLINE Floats max(Floats a, Floats b) { return _mm256_max_ps(a, b); }
 QCOMPILE_INLINE Floats min(Floats a, Floats b) { return _mm256_min_ps(a, b); }

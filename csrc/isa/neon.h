@@ -9,6 +9,8 @@
 namespace qcompile {
 namespace {
 
+constexpr int kRegisters = 32;
+
 // 6 x 4 accumulators leave 8 of 32 registers for loads.
 constexpr int kTileRows = 6;
 constexpr int kTilePanels = 1;

@@ -7,6 +7,8 @@
 namespace qcompile {
 namespace {
 
+constexpr int kRegisters = 16;
+
 constexpr int kTileRows = 2;
 constexpr int kTilePanels = 1;
 constexpr bool kUnsignedLeft = false;

@@ -13,7 +13,10 @@ namespace {
 
 using TileRow = Batch<kTileVectors>;
 
+// Also fetches the next tile's. The CPU does not foresee reads that are so far apart in time.
 QCOMPILE_INLINE TileRow bias_of(const Product& product, Range panels, const Frame& frame) {
+  if (product.bias)
+    frame.vector(*product.bias).slice(panels.end * kPanelWidth, kTileWidth).prefetch();
   return TileRow::of([&](int v) {
     const Index column = panels.begin * kPanelWidth + v * kLanes;
     return product.bias ? frame.vector(*product.bias).at(column) : Floats{};
@@ -49,6 +52,13 @@ struct BlockWork {
   const TileSums* sums;  // Those of all rows, if `stream` has made them already.
 };
 
+// Where each token of a group goes, as a tile's width of floats, and what is added to it, if any.
+struct TileResults {
+  void* rows[kTileRows];
+  const void* residuals[kTileRows];
+  bool has_residuals;
+};
+
 class Int8Block {
  public:
   QCOMPILE_INLINE Int8Block(const Product& product, Range panels, const BlockWork& work,
@@ -77,6 +87,30 @@ class Int8Block {
     stream_int8<kRows>(streams, rows);
   }
 
+  // Whether `multiply_whole` takes this group: a full tile of tokens, each of one row.
+  QCOMPILE_INLINE bool is_whole(const QuantizedTokens::Group& group) const {
+    return multiplies_lines_ && group.tokens.size() == kTileRows;
+  }
+
+  // Gives the bits of `result`, but scales the sums while they are in registers.
+  QCOMPILE_FLATTEN __attribute__((noinline)) void multiply_whole(Index index,
+                                                                 const TileResults& results) const {
+    const QuantizedTokens::Token* const tokens =
+        work_.input.tokens + input_.groups[index].tokens.begin;
+    const auto multiply = [&](auto add) {
+      multiply_lines<Int8Dot, true, kTileRows, kTilePanels>(
+          tile_of(index), [&](int, int v) { return dequantize_[v].start(); },
+          [&](int r, int v, Ints sum) {
+            const Floats x = fma(dequantize_[v].scale(sum), splat(tokens[r].step), bias_[v]);
+            static_cast<UnalignedFloats*>(results.rows[r])[v] = add(x, r, v);
+          });
+    };
+    if (!results.has_residuals) return multiply([](Floats x, int, int) { return x; });
+    multiply([&](Floats x, int r, int v) {
+      return x + static_cast<const UnalignedFloats*>(results.residuals[r])[v];
+    });
+  }
+
   QCOMPILE_INLINE void multiply_group(Index index) {
     const auto& group = input_.groups[index];
     sums_ = work_.sums     ? work_.sums + group.first_row
@@ -84,12 +118,9 @@ class Int8Block {
                            : tile_;
     if (work_.sums || matrix_sums_) return;
     if (short_sums_) return short_sums_.finish(group.first_row, group.rows, tile_);
-    const Index words = input_.depth / 4;
-    multiply<Int8Dot, Mode::stream>(
-        group.rows, count_,
-        {work_.input.codes + group.first_row * input_.stride, input_.stride, panels_,
-         input_.panel_size, words, tile_, sizeof tile_[0],
-         work_.ahead + index * ahead_step_ * words, ahead_step_});
+    Tile tile = tile_of(index);
+    tile.sums = tile_;
+    multiply<Int8Dot, Mode::stream>(group.rows, count_, tile);
   }
 
   QCOMPILE_INLINE TileRow result(Index row, QuantizedTokens::Token token) const {
@@ -105,6 +136,19 @@ class Int8Block {
  private:
   static constexpr RowQuads kNoQuads{};
 
+  QCOMPILE_INLINE Tile tile_of(Index group) const {
+    const Index words = input_.depth / 4;
+    return {work_.input.codes + input_.groups[group].first_row * input_.stride,
+            input_.stride,
+            panels_,
+            input_.panel_size,
+            words,
+            nullptr,
+            sizeof(TileSums),
+            work_.ahead + group * ahead_step_ * words,
+            ahead_step_};
+  }
+
   const QuantizedTokens& input_;
   const BlockWork work_;
   const Index count_;
@@ -112,6 +156,8 @@ class Int8Block {
   const TileRow bias_;
   const ShortSums short_sums_;
   MatrixSums matrix_sums_;
+  const bool multiplies_lines_ =
+      !kMultipliesRowPairs && !work_.sums && !short_sums_ && !matrix_sums_ && count_ == kTilePanels;
   Index ahead_step_;
   Dequantizer dequantize_[kTileVectors];
   const TileSums* sums_;
@@ -144,6 +190,9 @@ class GroupedBlock {
       stream_grouped<decltype(code), kRows>(streams, rows, *input.grouped);
     });
   }
+
+  bool is_whole(const QuantizedTokens::Group&) const { return false; }
+  void multiply_whole(Index, const TileResults&) const {}
 
   QCOMPILE_INLINE void multiply_group(Index index) {
     const auto& group = input_.groups[index];

@@ -4,6 +4,7 @@
 #include "convolution/batch_norm.h"
 #include "linear/column_blocks.h"
 #include "linear/pieces.h"
+#include "simd/gelu_table.h"
 
 namespace qcompile {
 namespace {
@@ -31,11 +32,67 @@ class TileColumns {
   Index first_token_;
 };
 
-// Few weights have float directions, and the others should not pay for a check in the inner loop.
-template <class Block, bool kPlain, bool kDirections>
-void run_columns(const Branch& branch, Range panels, const BlockWork& product_work,
-                 const BlockWork& gate_work, const QuantizedTokens& input, const Frame& frame) {
-  const auto &product_input = product_work.input, &gate_input = gate_work.input;
+// One product's results for a group of tokens.
+struct TileValues {
+  TileResults places() {
+    TileResults results{};
+    for (int t = 0; t < kTileRows; ++t) results.rows[t] = rows + t;
+    return results;
+  }
+
+  TileRow rows[kTileRows];
+};
+
+template <class Block>
+QCOMPILE_INLINE void multiply_into(TileValues& values, Block& block, Index index,
+                                   const QuantizedTokens::Version& version, Range panels,
+                                   const QuantizedTokens& input) {
+  const auto& group = input.groups[index];
+  const Range tokens = group.tokens;
+  if (block.is_whole(group)) {
+    block.multiply_whole(index, values.places());
+  } else {
+    block.multiply_group(index);
+    for (Index t = tokens.begin, row = 0; t < tokens.end; row += input.row_counts[t++])
+      values.rows[t - tokens.begin] = block.result(row, version.tokens[t]);
+  }
+  for (Index t = tokens.begin; version.conditioning.directions() > 0 && t < tokens.end; ++t) {
+    TileRow& row = values.rows[t - tokens.begin];
+    row = add_directions(row, version, t, panels);
+  }
+}
+
+// Takes whole batches of vectors, and so maybe a row more than `count`.
+template <class Activate>
+QCOMPILE_INLINE void activate_rows(Activate activate, const TileRow* rows, Index count,
+                                   void* const* to) {
+  constexpr int kRows = kBatchVectors > kTileVectors ? 2 : 1;
+  for (Index t = 0; t < count; t += kRows) {
+    const Index last = std::min(t + kRows, count) - 1;
+    const TileRow* const from[] = {rows + t, rows + last};
+    void* const places[] = {to[t], to[last]};
+    activate(Batch<kRows * kTileVectors>::of([&](int i) {
+      return (*from[i / kTileVectors])[i % kTileVectors];
+    })).for_each([&](int i, Floats y) {
+      static_cast<UnalignedFloats*>(places[i / kTileVectors])[i % kTileVectors] = y;
+    });
+  }
+}
+
+QCOMPILE_FLATTEN __attribute__((noinline)) void activate_rows(Activation activation,
+                                                              const TileRow* rows, Index count,
+                                                              void* const* to) {
+#ifdef QCOMPILE_HAS_WIDE_LOOKUP
+  if (const GeluTable* table = GeluTable::of(activation))
+    return activate_rows([gelu = *table](const auto& x) { return gelu(x); }, rows, count, to);
+#endif
+  activate_rows([=](const auto& x) { return activate(activation, x); }, rows, count, to);
+}
+
+template <class Block, bool kPlain>
+QCOMPILE_FLATTEN void run_columns(const Branch& branch, Range panels, const BlockWork& product_work,
+                                  const BlockWork& gate_work, const QuantizedTokens& input,
+                                  const Frame& frame) {
   Block product(branch.product, panels, product_work, input, frame);
   // GCC would fill an optional that starts out empty with zeros.
   auto gate = branch.gate ? std::make_optional<Block>(*branch.gate, panels, gate_work, input, frame)
@@ -48,38 +105,50 @@ void run_columns(const Branch& branch, Range panels, const BlockWork& product_wo
   const Activation activation = branch.activation;
   const TileNorm<kTileVectors> normalize(branch, columns.begin, frame);
   const bool rectified = branch.rectified;
+  const bool only_adds = kPlain && activation == Activation::none && !gated && !branch.batch_norm &&
+                         !rectified && product_work.input.conditioning.directions() == 0;
+
+  const bool ends_in_activation =
+      kPlain && activation != Activation::none && !gated && !has_residual && !rectified;
 
   for (Index g = 0; g < input.group_count; ++g) {
     const Range tokens = input.groups[g].tokens;
-    for (Index t = tokens.begin; t < tokens.end; ++t) {
-      output[t].prefetch();
-      if (has_residual) residual[t].prefetch();
+    TileResults results;
+    results.has_residuals = has_residual;
+    for (Index t = 0; t < tokens.size(); ++t) {
+      const Row row = output[tokens.begin + t];
+      results.rows[t] = row.data;
+      row.prefetch();
+      if (!has_residual) continue;
+      const Row added = residual[tokens.begin + t];
+      results.residuals[t] = added.data;
+      added.prefetch();
     }
-    product.multiply_group(g);
-    if (gated) gate->multiply_group(g);
-    for (Index t = tokens.begin, row = 0; t < tokens.end; ++t) {
-      const auto result = [&](const Block& block, const QuantizedTokens::Version& version) {
-        const TileRow rounded = block.result(row, version.tokens[t]);
-        if constexpr (kDirections) return add_directions(rounded, version, t, panels);
-        return rounded;
-      };
-      TileRow y = activate(activation, normalize(result(product, product_input)));
-      if (gated)
+    if (only_adds && product.is_whole(input.groups[g])) {
+      product.multiply_whole(g, results);
+      continue;
+    }
+    TileValues values, factors;
+    multiply_into(values, product, g, product_work.input, panels, input);
+    if (gated) multiply_into(factors, *gate, g, gate_work.input, panels, input);
+    for (Index t = 0; branch.batch_norm && t < tokens.size(); ++t)
+      values.rows[t] = normalize(values.rows[t]);
+    if (ends_in_activation) {
+      activate_rows(activation, values.rows, tokens.size(), results.rows);
+      continue;
+    }
+    if (activation != Activation::none)
+      activate_rows(activation, values.rows, tokens.size(), values.places().rows);
+    for (Index t = 0; t < tokens.size(); ++t) {
+      TileRow y = values.rows[t];
+      if (gated) y = TileRow::of([&](int v) { return y[v] * factors.rows[t][v]; });
+      if (has_residual)
         y = TileRow::of(
-            [&, factor = result(*gate, gate_input)](int v) { return y[v] * factor[v]; });
-      if (has_residual) y = TileRow::of([&](int v) { return y[v] + residual[t].at(v * kLanes); });
+            [&, row = residual[tokens.begin + t]](int v) { return y[v] + row.at(v * kLanes); });
       if (rectified) y = activate(Activation::relu, y);
-#pragma GCC unroll 8
-      for (int v = 0; v < kTileVectors; ++v) output[t].set(v * kLanes, y[v]);
-      row += input.row_counts[t];
+      y.for_each([row = output[tokens.begin + t]](int v, Floats x) { row.set(v * kLanes, x); });
     }
   }
-}
-
-template <class Block>
-auto columns_kernel(bool plain, bool directions) {
-  if (directions) return plain ? run_columns<Block, true, true> : run_columns<Block, false, true>;
-  return plain ? run_columns<Block, true, false> : run_columns<Block, false, false>;
 }
 
 template <class Block>
@@ -108,9 +177,10 @@ void run_piece(const Piece& piece, bool streamed, Ahead ahead, const QuantizedTo
   const auto finish = [&](Range panels, const TileSums* products, const TileSums* gates) {
     const bool plain =
         floats && panels.size() == kTilePanels && panels.end * kPanelWidth <= branch.outputs;
-    columns_kernel<Block>(plain, input.has_directions)(
-        branch, panels, {product_input, ahead.product.first, products},
-        {gate_input, ahead.gate, gates}, input, frame);
+    (plain ? run_columns<Block, true>
+           : run_columns<Block, false>)(branch, panels,
+                                        {product_input, ahead.product.first, products},
+                                        {gate_input, ahead.gate, gates}, input, frame);
   };
   if (!streamed) return finish({piece.first, piece.first + piece.count}, nullptr, nullptr);
 

@@ -27,7 +27,9 @@ class Conditioning {
   // Panels are padded to their full width.
   const char* loadings(int k, Index column) const { return direction(k) + 2 * depth_ + 4 * column; }
 
-  // Writes what is left of a token to be rounded, and its part along each direction.
+  Floats balance(Index channel) const { return at(balance_, channel); }
+
+  // Writes a token's part along each direction, and what is left of it.
   void split(const float* values, float* rest, float* along) const {
     const Conditioning self = *this;
     const int count = directions();
@@ -35,7 +37,7 @@ class Conditioning {
     for (Index i = 0; i < self.depth_; i += kLanes) {
       Floats x = read<Floats>(values + i);
       for (int k = 0; k < count; ++k) x = fma(at(self.direction(k), i), splat(-along[k]), x);
-      write(rest + i, x * at(self.balance_, i));
+      write(rest + i, x);
     }
   }
 
@@ -60,9 +62,9 @@ class Conditioning {
 
   void measure(const float* values, float* along) const {
     for (int k = 0; k < directions(); ++k) {
-      along[k] = sum_terms(depth_, [values, vector = direction(k)](Index i) {
-        return read<Floats>(values + i) * at(vector, i);
-      });
+      along[k] = sum_lanes(sum_terms(depth_, [values, vector = direction(k)](Floats sum, Index i) {
+        return sum + read<Floats>(values + i) * at(vector, i);
+      }));
     }
   }
 

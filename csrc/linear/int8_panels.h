@@ -32,10 +32,13 @@ struct Dequantizer {
     return {read<Floats>(scales), read<Ints>(scales + kLine)};
   }
 
+  // A sum that begins here needs only `scale`.
+  QCOMPILE_INLINE Ints start() const { return kUnsignedLeft ? offsets : Ints{}; }
+  QCOMPILE_INLINE Floats scale(Ints sums) const { return to_floats(sums) * scales; }
+
   QCOMPILE_INLINE Floats operator()(const void* sums) const {
     // Unsigned, because the sum may wrap before its offset brings it back.
-    const Words exact = kUnsignedLeft ? read<Words>(sums) + Words(offsets) : read<Words>(sums);
-    return to_floats(Ints(exact)) * scales;
+    return scale(Ints(read<Words>(sums) + Words(start())));
   }
 };
 
@@ -46,7 +49,7 @@ class SumKeeper {
   SumKeeper(Index depth, Workspace& workspace)
       : depth_(depth), flat_(workspace.take<float>(depth)) {
     std::fill_n(flat_, depth, 1.f);
-    const float peak = rotate(flat_, flat_, depth).peak;
+    const float peak = rotate(flat_, flat_, depth).spread(depth).peak;
     for (Index i = 0; i < depth; ++i) count_ += std::abs(flat_[i] /= peak);
   }
 
@@ -75,26 +78,27 @@ struct Nearest {
   }
 };
 
-// Packs 16 rows of `depth` floats, and leaves them rotated.
+// Packs 16 rows of `depth` floats. `scratch` has room for them, and may be the rows themselves.
 template <class Rounding = Nearest>
-std::array<Spread, kPanelWidth> pack_int8_panel(float* rows, Index depth, char* panel,
-                                                const Rounding& rounding = {}) {
+std::array<Spreads, kPanelVectors> pack_int8_panel(const float* rows, float* scratch, Index depth,
+                                                   char* panel, const Rounding& rounding = {}) {
   char* const scales = panel + depth * kPanelWidth;
-  std::array<Spread, kPanelWidth> spreads;
-  for (int column = 0; column < kPanelWidth; ++column)
-    spreads[column] = rotate(rows + column * depth, rows + column * depth, depth);
-  for (int column = 0; column < kPanelWidth; ++column) {
-    const float step = step_for(spreads[column].peak, Int8::kLargest);
-    const float inverse = 1.f / step;
-    const float* row = rows + column * depth;
-    const auto nudged = rounding(row, inverse);
-    for (Index i = 0; i < depth; i += kLanes) {
-      char codes[kLanes];
-      Int8::store(codes, nudged(read<Floats>(row + i) * inverse, i));
-      set_column(panel + i * kPanelWidth, column, codes, kLanes / 4);
-    }
-    write(scales + 4 * column, step / rotation_block(depth));
+  std::array<Spreads, kPanelVectors> spreads;
+  float inverses[kPanelWidth];
+  for (int v = 0; v < kPanelVectors; ++v) {
+    spreads[v] = rotate_rows(rows + v * kLanes * depth, scratch + v * kLanes * depth, depth);
+    const Floats steps = step_for(spreads[v].peak, Int8::kLargest);
+    write(inverses + v * kLanes, 1.f / steps);
+    write(scales + v * sizeof(Floats), steps / float(rotation_block(depth)));
   }
+  for (int column = 0; column < kPanelWidth; ++column) {
+    float* const row = scratch + column * depth;
+    const float inverse = inverses[column];
+    const auto nudged = rounding(row, inverse);
+    for (Index i = 0; i < depth; i += kLanes)
+      Int8::store(reinterpret_cast<char*>(row) + i, nudged(read<Floats>(row + i) * inverse, i));
+  }
+  set_columns(panel, scratch, 4 * depth, depth / 4);
   for (Index lane = 0; lane < kLine; lane += sizeof(Ints)) {
     Ints sums = {};
     for (const char* line = panel; line < scales; line += kLine) {
@@ -133,8 +137,8 @@ void pack(const Matrix& weight, std::uintptr_t panels, int threads) {
     const Range mine = team.share(ceil_div(weight.rows, kPanelWidth));
     for (Index panel = mine.begin; panel < mine.end; ++panel) {
       read_panel_rows(weight, panel * kPanelWidth, depth, rows);
-      pack_int8_panel(rows, depth, reinterpret_cast<char*>(panels) + panel * int8_panel_size(depth),
-                      rounding);
+      pack_int8_panel(rows, rows, depth,
+                      reinterpret_cast<char*>(panels) + panel * int8_panel_size(depth), rounding);
     }
   });
 }

@@ -12,9 +12,11 @@ namespace {
 // share tokens each round them, and threads that share columns each read them. Threads that
 // the parts leave over have no columns of their own, and only help the others.
 int token_parts(Index tokens, Index columns, int threads) {
-  // Rounding a token takes as long as 96 columns, and reading a column as long as 12 tokens.
+  // Reading a column takes as long as its product with 28 tokens, and goes on meanwhile. Rounding a
+  // token that another core wrote takes as long as 160 columns.
   const auto cost = [&](int parts) {
-    return (ceil_div(tokens, parts) + 12) * (ceil_div(columns, threads / parts) + 96);
+    const Index own = ceil_div(tokens, parts);
+    return (std::max<Index>(own, 28) + 2) * ceil_div(columns, threads / parts) + 160 * own;
   };
   int best = 1;
   for (int parts = 2; parts <= threads && parts * kTileRows <= tokens; ++parts) {
@@ -84,9 +86,8 @@ class LinearShare {
   Ahead first_weights() const { return weights_of(pieces_[0]); }
 
   void run_own(Work& work, Ahead after) const {
-    const auto front = [](Range left) { return Range{left.begin, left.begin + 1}; };
     Piece next = pieces_[0];
-    for (Range taken; (taken = work.left.take(front)).size() > 0;) {
+    for (Range taken; (taken = work.left.take_first()).size() > 0;) {
       if (taken.end % kPiecesPerPoll == 0 && frame_.is_interrupted()) return;
       const Piece piece = std::exchange(next, pieces_[taken.end]);
       multiply(piece, next.count > 0 ? weights_of(next) : after, work.input);
@@ -98,19 +99,18 @@ class LinearShare {
 
   void run_together(Work& work, Ahead after) const {
     const Team& team = frame_.team;
-    const bool helps = shares_work();
-    if (helps) team.shared->members[team.index].offer.store(&work, std::memory_order_release);
+    if (!shares_work()) return run_own(work, after), team.wait();
+    auto& offer = team.shared->members[team.index].offer;
+    offer.store(&work, std::memory_order_release);
     run_own(work, after);
-    if (helps) team.shared->members[team.index].offer.store(nullptr, std::memory_order_relaxed);
-    const auto back = [](Range left) { return Range{left.end - 1, left.end}; };
-    for (int step = 1; helps && step < std::min(team.size, 4); ++step) {
-      const auto& member = team.shared->members[(team.index + step) % team.size];
+    offer.store(nullptr, std::memory_order_relaxed);
+    team.for_each_neighbour([&](const Team::Member& member) {
       auto* other = static_cast<Work*>(member.offer.load(std::memory_order_acquire));
-      for (Range taken; other && (taken = other->left.take(back)).size() > 0;) {
+      for (Range taken; other && (taken = other->left.take_last()).size() > 0;) {
         const bool same_tokens = other->input.first_token == work.input.first_token;
         multiply(other->pieces[taken.begin], after, same_tokens ? work.input : other->input);
       }
-    }
+    });
     team.wait();
   }
 

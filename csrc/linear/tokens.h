@@ -1,4 +1,4 @@
-// The input of a linear step: norm, rotation and rounding in one pass over each row.
+// The input of a linear step: norm, rotation and rounding, a few tokens at a time.
 #pragma once
 
 #include "convolution/rotated_pixels.h"
@@ -6,7 +6,7 @@
 #include "linear/int8_panels.h"
 #include "linear/matrix_sums.h"
 #include "linear/short_sums.h"
-#include "rows/norm.h"
+#include "linear/token_reader.h"
 
 namespace qcompile {
 namespace {
@@ -40,6 +40,7 @@ class QuantizedTokens {
   struct Version {
     const Product* product;
     Conditioning conditioning;
+    const float* factors;  // The balance times the rotation's signs, if there is one.
     char* codes;
     Token* tokens;
     float (*along)[kMostDirections];
@@ -66,47 +67,55 @@ class QuantizedTokens {
         wanted(step.wanted, frame, workspace),
         step_(step),
         frame_(frame),
-        values_(workspace.take<float>(2 * depth)),
-        arranged_(values_ + depth),
+        batch_(grouped ? 1 : batch_rows(depth)),
+        reader_(step, frame, batch_, workspace),
         versions_(workspace.take<Version>(2 * step.branches.size())) {
     for_each_product(step, [&](const Product& product, Index panels) {
       const char* const header = frame.address(product.weight) + panels * panel_size;
       const auto conditioning =
           step.format.conditioned ? Conditioning(header, depth, panels) : Conditioning();
-      has_directions |= conditioning.directions() > 0;
       if (!conditioning && shared_) return;
       if (!conditioning) shared_ = versions_ + version_count_;
       versions_[version_count_++] = {
           &product,
           conditioning,
+          conditioning ? factors_of(conditioning, workspace) : nullptr,
           workspace.take<char>(round_up(2 * capacity, kMatrixRows) * stride),
           workspace.take<Token>(capacity),
           workspace.take<float[kMostDirections]>(capacity),
           grouped ? RowQuads() : RowQuads(2 * capacity, depth, panels, workspace)};
     });
-    if (step.norm) normalize_.emplace(*step.norm, step.inputs, frame, workspace);
-    if (step.patches) patches_.emplace(*step.patches, step.input, frame);
-    if (patches_ && !grouped && version_count_ == 1 && shared_ && RotatedPixels::suits(*patches_))
-      pixels_.emplace(*patches_, workspace);
+    rotated_ = workspace.take<float>(version_count_ * batch_ * depth);
+    pending_ = workspace.take<Pending>(version_count_ * batch_);
+    const auto& patches = reader_.patches;
+    if (patches && !grouped && version_count_ == 1 && shared_ && RotatedPixels::suits(*patches))
+      pixels_.emplace(*patches, workspace);
   }
 
   void quantize(Range range, bool store_normed) {
     first_token = range.begin;
-    group_count = 0;
-    Index row = 0;
-    for (Index t = 0; t < range.size(); ++t) {
-      if (t + 2 < range.size()) prefetch_token(wanted[range.begin + t + 2], store_normed);
-      const bool wide = round_versions(wanted[range.begin + t], store_normed, t, row);
-      const Index rows = row_counts[t] = wide ? 2 : 1;
-      if (t == 0 || groups[group_count - 1].rows + rows > kTileRows)
-        groups[group_count++] = {{t, t}, row, 0};
-      groups[group_count - 1].tokens.end += 1;
-      groups[group_count - 1].rows += rows;
-      row += rows;
+    group_count = row_count = 0;
+    for (Index t = 0; pixels_ && t < range.size(); ++t) round_patch(t);
+    for (Index first = 0; !pixels_ && first < range.size(); first += batch_) {
+      const Index count = std::min(batch_, range.size() - first);
+      Index rows[kMostBatchRows];
+      Row ahead[kMostBatchRows];
+      for (Index t = 0, token = range.begin + first; t < count; ++t, ++token) {
+        const Index later = token + std::max<Index>(batch_, 2);
+        rows[t] = wanted[token];
+        ahead[t] = later < range.end ? reader_.approach(wanted[later], store_normed) : Row{};
+      }
+      const float* values[kMostBatchRows];
+      reader_.read(rows, count, store_normed, values);
+      if (grouped) {
+        ahead->prefetch();
+        round_grouped(*values, first);
+      } else {
+        round_int8(values, ahead, {first, first + count});
+      }
     }
-    row_count = row;
     for (Index v = 0; v < version_count_; ++v)
-      versions_[v].quads.arrange(versions_[v].codes, stride, row);
+      versions_[v].quads.arrange(versions_[v].codes, stride, row_count);
   }
 
   const Version& version_for(const Product& product) const {
@@ -123,90 +132,132 @@ class QuantizedTokens {
   char* const row_counts;
   Group* const groups;
   const WantedRows wanted;  // Each token's row in the step's matrices.
-  bool has_directions = false;
   Index first_token = 0;
   Index group_count = 0;
   Index row_count = 0;
 
  private:
-  void prefetch_token(Index token, bool store_normed) const {
-    if (patches_) return;
-    frame_.row(step_.input, token).prefetch();
-    if (store_normed) frame_.row(*step_.normed, token).prefetch();
+  // How a rotated token is to be rounded.
+  struct Rounding {
+    Token token;
+    float inverse;
+  };
+
+  struct Pending {
+    Extent extent;
+    Rounding rounding;
+  };
+
+  const float* factors_of(const Conditioning& conditioning, Workspace& workspace) const {
+    float* const factors = workspace.take<float>(depth);
+    const Index last = rotation_block(depth) - 1;
+    for (Index i = 0; i < depth; i += kLanes) {
+      const Floats signs = step_.format.rotated ? read<Floats>(&kSigns[i & last]) : splat(1.f);
+      write(factors + i, conditioning.balance(i) * signs);
+    }
+    return factors;
   }
 
-  // Gives `depth` floats.
-  const float* read_token(Index token, bool store_normed) const {
-    if (patches_) return patches_->read(token, {0, patches_->channels()}, depth, values_);
-    const Row input = frame_.row(step_.input, token);
-    if (!normalize_ && input.type == Type::float32 && input.size == depth)
-      return reinterpret_cast<const float*>(input.data);
-    input.copy_to(values_, depth);
-    if (normalize_) (*normalize_)(values_);
-    if (store_normed) frame_.row(*step_.normed, token).copy_from(values_);
-    return values_;
+  // Gives the next token its rows.
+  QCOMPILE_INLINE void add_token(Index token, bool wide) {
+    const Index rows = row_counts[token] = wide ? 2 : 1;
+    if (token == 0 || groups[group_count - 1].rows + rows > kTileRows)
+      groups[group_count++] = {{token, token}, row_count, 0};
+    groups[group_count - 1].tokens.end += 1;
+    groups[group_count - 1].rows += rows;
+    row_count += rows;
+  }
+
+  // What is left of a token once its parts along the float directions are noted.
+  QCOMPILE_INLINE const float* without_directions(const float* values, const Version& version,
+                                                  Index token, float* buffer) const {
+    if (version.conditioning.directions() == 0) return values;
+    version.conditioning.split(values, buffer, version.along[token]);
+    return buffer;
+  }
+
+  QCOMPILE_INLINE Rounding rounding_for(Spread spread) const {
+    const float step = step_for(spread.peak, Int8::kLargest);
+    return {{step, !(spread.peak < step_.wide_peak * std::sqrt(spread.mean_square))}, 1.f / step};
+  }
+
+  QCOMPILE_INLINE void round_run(const float* values, Index count, Rounding rounding,
+                                 char* to) const {
+    round_left(values, count, rounding.inverse, to);
+    if (rounding.token.wide) round_remainder(values, count, rounding.inverse, to + stride);
+  }
+
+  QCOMPILE_FLATTEN __attribute__((noinline)) void round_int8(const float* const* values,
+                                                             const Row* ahead, Range tokens) {
+    const Index versions = version_count_;
+    for (Index t = tokens.begin, i = 0; t < tokens.end; ++t, ++values, ++ahead) {
+      for (Index v = 0; v < versions; ++v, ++i) {
+        float* const rotated = rotated_ + i * depth;
+        const float* const rest = without_directions(*values, versions_[v], t, rotated);
+        pending_[i].extent = rotate(rest, rotated, depth, versions_[v].factors, ahead->data);
+      }
+    }
+    for (Pending* row = pending_; row != pending_ + tokens.size() * versions; ++row)
+      row->rounding = rounding_for(row->extent.spread(depth));
+    for (Index t = tokens.begin, i = 0; t < tokens.end; ++t) {
+      bool wide = false;
+      for (Index v = 0; v < versions; ++v, ++i) {
+        wide |= (versions_[v].tokens[t] = pending_[i].rounding.token).wide;
+        round_run(rotated_ + i * depth, depth, pending_[i].rounding,
+                  versions_[v].codes + row_count * stride);
+      }
+      add_token(t, wide);
+    }
+  }
+
+  void round_patch(Index token) {
+    const Rounding rounding = rounding_for(pixels_->select(wanted[first_token + token]));
+    char* const to = shared_->codes + row_count * stride;
+    pixels_->for_each_run([&](const float* values, Index first, Index count) {
+      round_run(values, count, rounding, to + first);
+    });
+    add_token(token, (shared_->tokens[token] = rounding.token).wide);
+  }
+
+  void round_grouped(const float* values, Index token) {
+    bool wide = false;
+    for (const Version* version = versions_; version != versions_ + version_count_; ++version) {
+      arrange(without_directions(values, *version, token, rotated_), version->factors);
+      wide = round_arranged(version->codes + row_count * stride);
+      version->tokens[token] = {1, wide};
+    }
+    add_token(token, wide);
+  }
+
+  // Puts a token in `rotated_` as a grouped weight's columns are.
+  void arrange(const float* values, const float* factors) const {
+    if (step_.format.rotated) {
+      rotate(values, rotated_, depth, factors);
+    } else if (factors) {
+      for (Index i = 0; i < depth; i += kLanes)
+        write(rotated_ + i, read<Floats>(values + i) * read<Floats>(factors + i));
+    } else {
+      std::copy_n(values, depth, rotated_);
+      if (step_.format.ordered) reorder(values, rotated_);
+    }
   }
 
   // Returns whether the token is wide.
-  bool round_versions(Index source, bool store_normed, Index token, Index row) const {
-    if (pixels_) {
-      const auto runs = [&](auto body) { pixels_->for_each_run(body); };
-      char* const to = shared_->codes + row * stride;
-      return (shared_->tokens[token] = round_rotated(pixels_->select(source), runs, to)).wide;
-    }
-    const float* values = read_token(source, store_normed);
-    bool wide = false;
-    for (Index v = 0; v < version_count_; ++v) wide |= round(values, versions_[v], token, row).wide;
-    return wide;
-  }
-
-  Token round(const float* values, const Version& version, Index token, Index row) const {
-    if (version.conditioning) {
-      version.conditioning.split(values, arranged_, version.along[token]);
-      values = arranged_;
-    }
-    char* const to = version.codes + row * stride;
-    return version.tokens[token] = grouped ? round_grouped(values, to) : round_int8(values, to);
-  }
-
-  Token round_int8(const float* values, char* to) const {
-    const auto whole = [&](auto body) { body(arranged_, 0, depth); };
-    return round_rotated(rotate(values, arranged_, depth), whole, to);
-  }
-
-  // `runs` calls its argument with each run of the values, its place and its length.
-  template <class Runs>
-  QCOMPILE_INLINE Token round_rotated(Spread spread, Runs runs, char* to) const {
-    const float step = step_for(spread.peak, Int8::kLargest);
-    const bool wide = !(spread.peak < step_.wide_peak * std::sqrt(spread.mean_square));
-    runs([&](const float* values, Index first, Index count) {
-      round_left(values, count, step, to + first);
-      if (wide) round_remainder(values, count, step, to + stride + first);
-    });
-    return {step, wide};
-  }
-
-  Token round_grouped(const float* values, char* to) const {
+  bool round_arranged(char* to) const {
     if (step_.format.codes == Codes::nf4) {
-      std::memcpy(to, values, depth * sizeof(float));
-      return {1, false};
+      std::memcpy(to, rotated_, depth * sizeof(float));
+      return false;
     }
-    if (step_.format.rotated) {
-      rotate(values, arranged_, depth);
-    } else if (values != arranged_) {
-      std::copy_n(values, depth, arranged_);
-      if (step_.format.ordered) reorder(values, arranged_);
-    }
-    return with_grouped_codes(step_.format.codes, [&](auto code) -> Token {
+    return with_grouped_codes(step_.format.codes, [&](auto code) {
       using Left = typename decltype(code)::Left;
       if (step_.wide_peak != 0) {
-        round_spans<Left, false>(*grouped, arranged_, to);
-        return {1, false};
+        round_spans<Left, false>(*grouped, rotated_, to);
+        return false;
       }
       const bool wide = Left::kSize < 4;
       for (int row = 0; row <= wide; ++row)
-        round_spans<Left, true>(*grouped, arranged_, to + row * stride);
-      return {1, wide};
+        round_spans<Left, true>(*grouped, rotated_, to + row * stride);
+      return wide;
     });
   }
 
@@ -221,13 +272,13 @@ class QuantizedTokens {
 
   const Linear& step_;
   const Frame& frame_;
-  float* const values_;
-  float* const arranged_;
+  const Index batch_;
+  const TokenReader reader_;
   Version* const versions_;
   Index version_count_ = 0;
   const Version* shared_ = nullptr;
-  std::optional<Normalizer> normalize_;
-  std::optional<PatchReader> patches_;
+  float* rotated_;  // Each version of each token of a batch, as is `pending_`.
+  Pending* pending_;
   std::optional<RotatedPixels> pixels_;
 };
 

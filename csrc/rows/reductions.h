@@ -108,7 +108,7 @@ void softmax(float* values, Index length) {
   const float peak = max_lanes(peaks);
   for (Index i = 0; i < padded; i += kLanes)
     write(values + i, exp(read<Floats>(values + i) - peak));
-  const float inverse = 1 / sum_terms(length, [=](Index i) { return read<Floats>(values + i); });
+  const float inverse = 1 / sum_lanes(sum_of(values, length));
   for (Index i = 0; i < padded; i += kLanes) write(values + i, read<Floats>(values + i) * inverse);
 }
 

@@ -87,7 +87,19 @@ class Queue {
   Queue(Range range, bool is_shared)
       : left_(Left{std::int32_t(range.begin), std::int32_t(range.end)}), is_shared_(is_shared) {}
 
-  // `pick` gets what is left, and returns a piece at either end of it. Empty if nothing is left.
+  void refill(Range range) {
+    left_.store({std::int32_t(range.begin), std::int32_t(range.end)}, std::memory_order_relaxed);
+  }
+
+  // Each gives one task, or none if nothing is left.
+  Range take_first() {
+    return take([](Range left) { return Range{left.begin, left.begin + 1}; });
+  }
+  Range take_last() {
+    return take([](Range left) { return Range{left.end - 1, left.end}; });
+  }
+
+ private:
   template <class Pick>
   Range take(Pick pick) {
     Left left = left_.load(std::memory_order_relaxed);
@@ -102,7 +114,6 @@ class Queue {
     return {0, 0};
   }
 
- private:
   struct alignas(8) Left {
     std::int32_t begin;
     std::int32_t end;
@@ -115,6 +126,7 @@ struct Team {
   struct alignas(64) Member {
     std::atomic<void*> offer{nullptr};  // Work that the others may help with.
     Index tickets_dealt = 0;
+    Queue tasks{{0, 0}, true};
   };
 
   struct Shared {
@@ -150,6 +162,25 @@ struct Team {
     Index& dealt = shared->members[index].tickets_dealt;
     for (Index i; (i = shared->tickets++ - dealt) < count;) task(i);
     dealt += count + size;
+  }
+
+  // Calls `body` with the few threads that this one helps, once it has done its own work.
+  template <class Body>
+  void for_each_neighbour(Body body) const {
+    for (int step = 1; step < std::min(size, 4); ++step)
+      body(shared->members[(index + step) % size]);
+  }
+
+  // As `deal`, but a thread's tasks are consecutive for as long as its own share lasts.
+  template <class Task>
+  void divide(Index count, Task task) const {
+    if (size == 1) return deal(count, task);
+    Queue& own = shared->members[index].tasks;
+    own.refill(share(count));
+    for (Range taken; (taken = own.take_first()).size() > 0;) task(taken.begin);
+    for_each_neighbour([&](Member& other) {
+      for (Range taken; (taken = other.tasks.take_last()).size() > 0;) task(taken.begin);
+    });
   }
 
   // Gives every thread the first one's pointer.

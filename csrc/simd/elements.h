@@ -181,12 +181,23 @@ struct Row {
     }
   }
 
-  QCOMPILE_INLINE void copy_from(const float* from) const {
+  // Takes the function that gives the vector at each place.
+  template <class Vector>
+  QCOMPILE_INLINE void fill(Vector vector) const {
     const Row self = *this;
-    for (Index i = 0; i < self.size; i += kLanes) self.set(i, read<Floats>(from + i));
+    if (is_plain(round_up(size, kLanes))) {
+      for (Index i = 0; i < self.size; i += kLanes) write(self.data + 4 * i, vector(i));
+    } else {
+      for (Index i = 0; i < self.size; i += kLanes) self.set(i, vector(i));
+    }
+  }
+
+  QCOMPILE_INLINE void copy_from(const float* from) const {
+    fill([from](Index i) { return read<Floats>(from + i); });
   }
 
   QCOMPILE_INLINE void prefetch() const {
+#pragma GCC unroll 4
     for (Index i = 0; i < size * size_of(type); i += kCacheLine) __builtin_prefetch(data + i, 0, 2);
   }
 };

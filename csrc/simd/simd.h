@@ -4,6 +4,7 @@
 #pragma once
 
 #include <algorithm>
+#include <cmath>
 #include <limits>
 #include <utility>
 
@@ -41,11 +42,12 @@ QCOMPILE_INLINE Vector swap_lanes(Vector x, std::integer_sequence<int, kLane...>
   return shuffle<(kLane ^ kDistance)...>(x, x);
 }
 
+// Leaves the result in every lane.
 template <int kDistance = kLanes / 2, class Vector, class Combine>
-QCOMPILE_INLINE auto reduce(Vector x, Combine combine) {
+QCOMPILE_INLINE Vector reduce(Vector x, Combine combine) {
   x = combine(x, swap_lanes<kDistance>(x, EachLane{}));
   if constexpr (kDistance == 1) {
-    return x[0];
+    return x;
   } else {
     return reduce<kDistance / 2>(x, combine);
   }
@@ -53,14 +55,28 @@ QCOMPILE_INLINE auto reduce(Vector x, Combine combine) {
 
 QCOMPILE_INLINE Ints max(Ints a, Ints b) { return a > b ? a : b; }
 
+struct Sum {
+  template <class Vector>
+  QCOMPILE_INLINE Vector operator()(Vector a, Vector b) const {
+    return a + b;
+  }
+};
+
+struct Larger {
+  template <class Vector>
+  QCOMPILE_INLINE Vector operator()(Vector a, Vector b) const {
+    return max(a, b);
+  }
+};
+
 template <class Vector>
 QCOMPILE_INLINE auto sum_lanes(Vector x) {
-  return reduce(x, [](Vector a, Vector b) { return a + b; });
+  return reduce(x, Sum{})[0];
 }
 
 template <class Vector>
 QCOMPILE_INLINE auto max_lanes(Vector x) {
-  return reduce(x, [](Vector a, Vector b) { return max(a, b); });
+  return reduce(x, Larger{})[0];
 }
 
 QCOMPILE_INLINE bool any(Ints mask) { return sum_lanes(mask) != 0; }
@@ -80,24 +96,41 @@ QCOMPILE_INLINE Floats alternate(Floats a, Floats b, std::integer_sequence<int, 
   return shuffle<alternate_lane<kRun, kFirst>(kLane)...>(a, b);
 }
 
-// Lane i of the result is the sum of vectors[i], for a third of the cost of separate sums. Every
-// lane adds in the same order.
-template <int kCount = kLanes, class Vector>
-QCOMPILE_INLINE Vector sum_each(const Vector* vectors) {
+// Lane i of the result is vectors[i] reduced, for a third of the cost of separate reductions. Every
+// lane combines in the same order.
+template <int kCount = kLanes, class Vector, class Combine>
+QCOMPILE_INLINE Vector reduce_each(const Vector* vectors, Combine combine) {
   if constexpr (kCount == 1) {
     return vectors[0];
   } else {
     constexpr int kRun = kCount <= 4 ? 1 : 4;
     // Only the shuffle of floats takes two sources.
-    const Floats a = Floats(sum_each<kCount / 2>(vectors)),
-                 b = Floats(sum_each<kCount / 2>(vectors + kCount / 2));
-    return Vector(alternate<kRun, 0>(a, b, EachLane{})) +
-           Vector(alternate<kRun, 1>(a, b, EachLane{}));
+    const Floats a = Floats(reduce_each<kCount / 2>(vectors, combine)),
+                 b = Floats(reduce_each<kCount / 2>(vectors + kCount / 2, combine));
+    return combine(Vector(alternate<kRun, 0>(a, b, EachLane{})),
+                   Vector(alternate<kRun, 1>(a, b, EachLane{})));
   }
+}
+
+template <class Vector>
+QCOMPILE_INLINE Vector sum_each(const Vector* vectors) {
+  return reduce_each(vectors, Sum{});
+}
+
+QCOMPILE_INLINE Floats sqrt(Floats x) {
+  for (int i = 0; i < kLanes; ++i) x[i] = std::sqrt(x[i]);
+  return x;
 }
 
 // Magnitudes as integers keep their order, and put NaN above infinity, so a maximum keeps it.
 QCOMPILE_INLINE Ints magnitude_bits(Floats x) { return Ints(x) & 0x7fffffff; }
+
+#ifndef QCOMPILE_HAS_LARGER_MAGNITUDE
+// `peak` is a magnitude already.
+QCOMPILE_INLINE Floats larger_magnitude(Floats x, Floats peak) {
+  return max(Floats(magnitude_bits(x)), peak);
+}
+#endif
 
 // Vectors that go through each step of a formula together. One alone would wait on its own chain
 // of dependent instructions.
@@ -108,13 +141,22 @@ struct Batch {
   template <class Part>
   static QCOMPILE_INLINE Batch of(Part part) {
     Batch batch;
-#pragma GCC unroll 16
+#pragma GCC unroll 32
     for (int i = 0; i < kCount; ++i) batch.parts[i] = part(i);
     return batch;
   }
 
   QCOMPILE_INLINE Floats operator[](int i) const { return parts[i]; }
+
+  template <class Body>
+  QCOMPILE_INLINE void for_each(Body body) const {
+#pragma GCC unroll 32
+    for (int i = 0; i < kCount; ++i) body(i, parts[i]);
+  }
 };
+
+// A batch that hides the latency of its instructions, and leaves each vector room for two more.
+constexpr int kBatchVectors = kRegisters / 4;
 
 // Lane j of vector i becomes lane i of vector j. Each round exchanges one bit of the two.
 template <int kDistance = 1>

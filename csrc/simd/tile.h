@@ -103,24 +103,18 @@ QCOMPILE_INLINE void add_products(Sums (&sums)[kRows][kVectors], const char* lef
   }
 }
 
-template <class Dot, Mode kMode, int kRows, int kPanels>
-QCOMPILE_INLINE void multiply_lines(const Tile& tile) {
+// Each sum begins as `start(row, vector)`, and is given to `finish(row, vector, sum)`.
+template <class Dot, bool kFetches, int kRows, int kPanels, class Start, class Finish>
+QCOMPILE_INLINE void multiply_lines(const Tile& tile, Start start, Finish finish) {
   using Sums = typename Dot::Sums;
   constexpr int kVectors = kPanels * kPanelVectors;
   const Index left_stride = tile.left_stride, panel_stride = tile.panel_stride,
               ahead_step = tile.ahead_step;
-  const Index sums_stride = tile.sums_stride;
-  char* const output = static_cast<char*>(tile.sums);
-
   Sums sums[kRows][kVectors];
 #pragma GCC unroll 8
   for (int r = 0; r < kRows; ++r) {
 #pragma GCC unroll 8
-    for (int v = 0; v < kVectors; ++v) {
-      sums[r][v] = kMode == Mode::accumulate
-                       ? read<Sums>(output + r * sums_stride + v * sizeof(Sums))
-                       : Sums{};
-    }
+    for (int v = 0; v < kVectors; ++v) sums[r][v] = start(r, v);
   }
 
   const char* left = static_cast<const char*>(tile.left);
@@ -130,7 +124,7 @@ QCOMPILE_INLINE void multiply_lines(const Tile& tile) {
     Ints right[kVectors];
 #pragma GCC unroll 8
     for (int v = 0; v < kVectors; ++v) right[v] = read_line(line, panel_stride, v);
-    if constexpr (kMode == Mode::stream) {
+    if constexpr (kFetches) {
 #pragma GCC unroll 8
       for (int p = 0; p < kTilePanels; ++p) __builtin_prefetch(ahead + p * panel_stride, 0, 2);
       ahead += ahead_step;
@@ -143,12 +137,15 @@ QCOMPILE_INLINE void multiply_lines(const Tile& tile) {
 #pragma GCC unroll 8
   for (int r = 0; r < kRows; ++r) {
 #pragma GCC unroll 8
-    for (int v = 0; v < kVectors; ++v)
-      write(output + r * sums_stride + v * sizeof(Sums), sums[r][v]);
+    for (int v = 0; v < kVectors; ++v) finish(r, v, sums[r][v]);
   }
 }
 
-#ifdef QCOMPILE_HAS_BYTE_MATRICES
+#ifndef QCOMPILE_HAS_BYTE_MATRICES
+constexpr bool kMultipliesRowPairs = false;
+#else
+constexpr bool kMultipliesRowPairs = true;
+
 // Takes two rows and two lines at a time; an int8 row has an even number of words. An odd last row
 // is paired with itself.
 template <Mode kMode, int kRows>
@@ -194,7 +191,13 @@ void multiply_tile(const Tile& tile) {
   if constexpr (std::is_same_v<Dot, Int8Dot> && kRows > 1)
     return multiply_row_pairs<kMode, kRows>(tile);
 #endif
-  multiply_lines<Dot, kMode, kRows, kPanels>(tile);
+  using Sums = typename Dot::Sums;
+  const auto place = [sums = static_cast<char*>(tile.sums), stride = tile.sums_stride](
+                         int r, int v) { return sums + r * stride + v * sizeof(Sums); };
+  multiply_lines<Dot, kMode == Mode::stream, kRows, kPanels>(
+      tile,
+      [&](int r, int v) { return kMode == Mode::accumulate ? read<Sums>(place(r, v)) : Sums{}; },
+      [&](int r, int v, Sums sum) { write(place(r, v), sum); });
 }
 
 template <class Dot, Mode kMode, int... kShape>
@@ -221,23 +224,17 @@ QCOMPILE_INLINE void multiply_across(Index rows, Index panels, Tile tile) {
   }
 }
 
-// Makes 16 rows of whole vectors of words the columns of a panel.
+// Makes 16 rows the columns of a panel. `words` is a multiple of 4, but whole vectors are read.
 inline void set_columns(char* panel, const void* rows, Index row_stride, Index words) {
   for (Index word = 0; word < words; word += kLanes) {
     for (int column = 0; column < kPanelWidth; column += kLanes) {
       const char* const first = static_cast<const char*>(rows) + column * row_stride + 4 * word;
-      const auto lines =
-          transpose(Batch<kLanes>::of([&](int i) { return read<Floats>(first + i * row_stride); }));
-#pragma GCC unroll 16
-      for (int i = 0; i < kLanes; ++i) write(panel + (word + i) * kLine + 4 * column, lines[i]);
+      transpose(Batch<kLanes>::of([&](int i) {
+        return read<Floats>(first + i * row_stride);
+      })).for_each([&](int i, Floats line) {
+        if (word + i / 4 * 4 < words) write(panel + (word + i) * kLine + 4 * column, line);
+      });
     }
-  }
-}
-
-// Makes `words` the given column of a panel.
-QCOMPILE_INLINE void set_column(char* panel, Index column, const void* words, Index count) {
-  for (Index i = 0; i < count; ++i) {
-    std::memcpy(panel + i * kLine + 4 * column, static_cast<const char*>(words) + 4 * i, 4);
   }
 }
 
