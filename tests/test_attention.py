@@ -115,6 +115,27 @@ def test_a_row_with_no_key_gives_nan_where_softmax_does():
     assert torch.equal(compiled(model)(*inputs).isnan(), model(*inputs).isnan())
 
 
+@pytest.mark.parametrize("isa", ISAS)
+@pytest.mark.parametrize("place", ["query", "key", "value", "bias"])
+def test_a_nan_reaches_the_results_that_it_does_in_eager(isa, place):
+    q, k, v, keep, bias = operands(queries=100, keys=600)
+    {"query": q, "key": k, "value": v, "bias": bias}[place][0, 1, 21, 5] = torch.nan
+    model, inputs = module_of(SPELLINGS["spelled out"]), (q, k, v, keep, bias)
+    result = compiled(model, kernels=f"cpu_attention_int8_{isa}")(*inputs)
+    assert torch.equal(result.isnan(), model(*inputs).isnan())
+
+
+@pytest.mark.parametrize("isa", ISAS)
+def test_softmaxs_weights_are_about_as_fine_as_bfloat16_over_its_whole_range(isa):
+    """The keys are zero and each value is a unit vector, so a result shows a query's weights."""
+    q, k = torch.randn(1, 1, 256, 32), torch.zeros(1, 1, 64, 32)
+    bias = -torch.rand(256, 64) * torch.linspace(0.1, 80, 256)[:, None]
+    run = compiled(module_of(sdpa), kernels=f"cpu_attention_int8_{isa}")
+    errors = run(q, k, torch.eye(64)[None, None], bias) / bias.double().softmax(-1) - 1
+    assert errors.abs().max() < 2**-6
+    assert errors.square().mean().sqrt() < 2**-8
+
+
 def test_padding_and_the_future_never_reach_a_result():
     q, k, v, keep, bias = operands(queries=70)
     padded, causal = (compiled(module_of(SPELLINGS[name])) for name in ("padding", "causal"))

@@ -92,12 +92,21 @@ def test_skipped_layers_stay_float_through_a_save(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "name", ["version-1-int8", "version-1-int4", "version-2-int8", "version-3-moe"]
+    "name",
+    ["version-1-int8", "version-1-int4", "version-2-int8", "version-3-moe", "version-3-nested"],
 )
 def test_a_model_saved_by_an_earlier_release_loads(name):
     expected = torch.tensor(json.loads((SAVED / name / "logits.json").read_text()))
     model = qcompile.uncompile(qcompile.load(SAVED / name))
     assert error(model(IDS[:1, :4]).logits[0, -1], expected) < 0.01
+
+
+def test_nested_scales_that_were_edited_are_refused(tmp_path):
+    shutil.copytree(SAVED / "version-3-nested", tmp_path, dirs_exist_ok=True)
+    name = "model.layers.0.mlp.up_proj.scales"
+    rewrite(tmp_path / "qcompile.safetensors", lambda tensors, _: tensors[name][7].mul_(1.01))
+    with pytest.raises(ValueError, match=f"{name}.*no whole numbers"):
+        qcompile.load(tmp_path)
 
 
 @pytest.mark.parametrize("format", ["qcompile", "compressed-tensors"])

@@ -11,6 +11,7 @@ from test_cache import filled_cache
 from test_kernels import FORMATS
 
 from qcompile.formats import packing, rounding
+from qcompile.formats.int8 import INT8
 from qcompile.kernels.interface import FLOATS
 from qcompile.passes.graph import nodes
 from qcompile.passes.graph.sites import Branch, Heads, Norm, Product, Scores, Stored
@@ -115,6 +116,22 @@ def test_a_fused_linear_step_matches_its_parts_in_float(dtype):
         results = ops.fused_linear(*encode(packed))
         for result, expected in zip(results, nodes.fused_linear(*plain), strict=True):
             assert error(result, expected) < max(3e-4, 2 * torch.finfo(dtype).eps), case
+
+
+@pytest.mark.usefixtures("each_isa")
+@pytest.mark.parametrize("activation", ["gelu", "gelu_tanh"])
+def test_gelu_is_close_at_every_size(activation):
+    """The input is zero, so the bias is what gets activated."""
+    sizes = torch.cat([torch.linspace(0, 8, 4000), torch.logspace(-30, 30, 95)])
+    bias = torch.cat([sizes, -sizes, torch.tensor([torch.inf, torch.nan])])
+    weight = packing.pack(rounding.quantize(torch.ones(len(bias), 32), INT8))
+    layer = Product(weight, bias, torch.float32, Stored(str(INT8), len(bias), 32, "dynamic"))
+    branch = Branch(layer, torch.float32, activation, None, None)
+    (result,) = ops.fused_linear(*encode((torch.zeros(7, 32), None, [branch])))
+    expected = nodes.ACTIVATIONS[activation](bias[:-2].double())
+    assert ((result[:, :-2] - expected).abs() <= 3e-5 * bias[:-2].abs()).all()
+    assert result[:, -2].isposinf().all()
+    assert result[:, -1].isnan().all()
 
 
 @pytest.mark.usefixtures("each_isa")

@@ -24,9 +24,9 @@ FORMATS = [
     *map(
         parse_format,
         [
-            "uint4,32,bfloat16,rotated",
             "uint4,64,bfloat16,rotated",
-            "uint4,128,bfloat16,rotated",
+            "uint4,32,bfloat16,rotated,nested",
+            "uint4,128,bfloat16,rotated,nested",
             "uint4,128,float16,plain",
             "uint4,96,float32,plain",
             "uint8,0,float32,plain",

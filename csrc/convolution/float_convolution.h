@@ -105,7 +105,7 @@ void run_step(const FloatConvolution& step, const Frame& frame) {
     return run_depthwise(step, frame);
   const Team& team = frame.team;
   const Index width = outputs / step.groups, group_panels = ceil_div(width, kPanelWidth);
-  const int parts = token_parts(tokens, outputs, team.size);
+  const int parts = token_parts(tokens, outputs, false, team.size);
   const Range own_tokens = Range{0, tokens}.part(team.index % parts, parts);
   Range panels = Range{0, step.groups * group_panels}.part(team.index / parts, team.size / parts);
   while (panels.size() > 0) {

@@ -52,6 +52,16 @@ struct BlockWork {
   const TileSums* sums;  // Those of all rows, if `stream` has made them already.
 };
 
+// A token's result from `product(row, vector)`. A wide token's second row counts `remainder` times.
+template <class Product>
+QCOMPILE_INLINE TileRow join_rows(Product product, QuantizedTokens::Token token, float remainder,
+                                  const TileRow& bias) {
+  TileRow sums = TileRow::of([&](int v) { return product(0, v); });
+  if (token.wide)
+    sums = TileRow::of([&](int v) { return fma(product(1, v), splat(remainder), sums[v]); });
+  return TileRow::of([&](int v) { return fma(sums[v], splat(token.step), bias[v]); });
+}
+
 // Where each token of a group goes, as a tile's width of floats, and what is added to it, if any.
 struct TileResults {
   void* rows[kTileRows];
@@ -66,10 +76,11 @@ class Int8Block {
       : input_(input),
         work_(work),
         count_(panels.size()),
-        panels_(frame.address(product.weight) + panels.begin * input.panel_size),
+        panel_size_(int8_panel_size(input.depth)),
+        panels_(as_int8(frame.address(product.weight) + panels.begin * input.panel_size)),
         bias_(bias_of(product, panels, frame)),
         short_sums_(work.sums ? kNoQuads : work.input.quads, panels_, work.ahead),
-        matrix_sums_({work.input.codes, input.stride, panels_, input.panel_size, input.depth / 4,
+        matrix_sums_({work.input.codes, input.stride, panels_, panel_size_, input.depth / 4,
                       nullptr, 0, work.ahead},
                      input.row_count, count_) {
     for (Index v = 0; v < kTileVectors; ++v) {
@@ -78,7 +89,9 @@ class Int8Block {
                            : Dequantizer{};
     }
     if (work.sums) return;
-    prefetch_tails(work.ahead, input.depth * kPanelWidth, input.panel_size);
+    prefetch_tails(work.ahead,
+                   input.widened ? input.widened->codes_size : input.depth * kPanelWidth,
+                   input.panel_size);
     ahead_step_ = ceil_div(kLine, input.group_count);
   }
 
@@ -124,24 +137,27 @@ class Int8Block {
   }
 
   QCOMPILE_INLINE TileRow result(Index row, QuantizedTokens::Token token) const {
-    TileRow sums = TileRow::of([&](int v) { return dequantize_[v](&sums_[row][v]); });
-    if (token.wide) {
-      sums = TileRow::of([&](int v) {
-        return fma(dequantize_[v](&sums_[row + 1][v]), splat(1 / kRemainderSteps), sums[v]);
-      });
-    }
-    return TileRow::of([&](int v) { return fma(sums[v], splat(token.step), bias_[v]); });
+    return join_rows([&](Index r, int v) { return dequantize_[v](&sums_[row + r][v]); }, token,
+                     1 / kRemainderSteps, bias_);
   }
 
  private:
   static constexpr RowQuads kNoQuads{};
+
+  QCOMPILE_INLINE const char* as_int8(const char* panels) {
+    if (!input_.widened) return panels;
+    char* const wide = workspace_.emplace().take<char>(count_ * panel_size_);
+    for (Index p = 0; p < count_; ++p)
+      widen_panel(*input_.widened, panels + p * input_.panel_size, wide + p * panel_size_);
+    return wide;
+  }
 
   QCOMPILE_INLINE Tile tile_of(Index group) const {
     const Index words = input_.depth / 4;
     return {work_.input.codes + input_.groups[group].first_row * input_.stride,
             input_.stride,
             panels_,
-            input_.panel_size,
+            panel_size_,
             words,
             nullptr,
             sizeof(TileSums),
@@ -149,9 +165,11 @@ class Int8Block {
             ahead_step_};
   }
 
+  std::optional<Workspace> workspace_;
   const QuantizedTokens& input_;
   const BlockWork work_;
   const Index count_;
+  const Index panel_size_;
   const char* const panels_;
   const TileRow bias_;
   const ShortSums short_sums_;
@@ -179,14 +197,14 @@ class GroupedBlock {
     ahead_step_ = ceil_div(kLine, input.group_count);
     scales_ = workspace_.emplace().take<GroupScale>(layout_.groups * kTileVectors);
     // A pass of its own repays only several tiles, each of which it saves a fifth of its time.
-    if (layout_.format.codes != Codes::uint8 && input.group_count > 3)
+    if (layout_.format.codes != Codes::uint8 && !layout_.format.nested && input.group_count > 3)
       decoded_ = decode_panels(layout_, panels_, count_, *workspace_);
   }
 
   template <int kRows>
   static void stream(const Streams& streams, StreamedRows rows, const QuantizedTokens& input) {
     if (input.grouped->is_two_level()) return stream_blocks(kRows, streams, rows, *input.grouped);
-    with_grouped_codes(input.grouped->format.codes, [&](auto code) {
+    with_grouped_codes(input.grouped->format, [&](auto code) {
       stream_grouped<decltype(code), kRows>(streams, rows, *input.grouped);
     });
   }
@@ -214,10 +232,8 @@ class GroupedBlock {
   }
 
   QCOMPILE_INLINE TileRow result(Index row, QuantizedTokens::Token token) const {
-    return TileRow::of([&](int v) {
-      const Floats total = Floats(totals_[row][v]);
-      return (token.wide ? total + Floats(totals_[row + 1][v]) : total) + bias_[v];
-    });
+    return join_rows([&](Index r, int v) { return Floats(totals_[row + r][v]); }, token,
+                     layout_.format.nested ? 1 / kRemainderSteps : 1, bias_);
   }
 
  private:

@@ -25,6 +25,7 @@ struct UnsignedCodes {
   static constexpr int kParts = 8 / kBits;
   static constexpr bool kHasZeros = true;
   static constexpr bool kIsNibble = kBits == 4;
+  static constexpr bool kIsNested = false;
 
   static QCOMPILE_INLINE Ints decode(Ints words, int part, int) {
     if (kBits == 4) return Ints(Words(words) >> 4 * part) & 0x0f0f0f0f;
@@ -33,6 +34,11 @@ struct UnsignedCodes {
   static QCOMPILE_INLINE Ints dot(Ints sum, Ints left, Ints right) {
     return kUnsignedLeft ? dot_bytes(sum, right, left) : dot_bytes(sum, left, right);
   }
+};
+
+// Their totals stay integers to the end, and so have the bits that int8's product gives.
+struct NestedCodes : UnsignedCodes<4> {
+  static constexpr bool kIsNested = true;
 };
 
 #ifndef QCOMPILE_HAS_BFLOAT16
@@ -44,6 +50,7 @@ struct Fp8Codes : HalfDot {
   static constexpr int kParts = 4 / kPerWord;
   static constexpr bool kHasZeros = false;
   static constexpr bool kIsNibble = false;
+  static constexpr bool kIsNested = false;
 
   static QCOMPILE_INLINE Ints decode(Ints words, int part, [[maybe_unused]] int rows) {
 #ifdef QCOMPILE_HAS_BFLOAT16
@@ -58,9 +65,10 @@ struct Fp8Codes : HalfDot {
 };
 
 template <class Body>
-QCOMPILE_INLINE auto with_grouped_codes(Codes codes, Body body) {
-  if (codes == Codes::uint4) return body(UnsignedCodes<4>{});
-  return codes == Codes::fp8 ? body(Fp8Codes{}) : body(UnsignedCodes<8>{});
+QCOMPILE_INLINE auto with_grouped_codes(const Format& format, Body body) {
+  if (format.nested) return body(NestedCodes{});
+  if (format.codes == Codes::uint4) return body(UnsignedCodes<4>{});
+  return format.codes == Codes::fp8 ? body(Fp8Codes{}) : body(UnsignedCodes<8>{});
 }
 
 // The channels that share the factors of their scales, in the formats of block_panels.h.
@@ -136,6 +144,23 @@ void round_spans(const GroupedLayout& layout, float* values, char* row) {
   }
 }
 
+// Writes a row for nested codes, which takes the vectors of codes from `rounded(channel)`. The
+// token has the step, so that of each span is one.
+template <class Rounded>
+QCOMPILE_INLINE void write_spans(const GroupedLayout& layout, Rounded rounded, char* row) {
+  Span* span = reinterpret_cast<Span*>(row + layout.left_size);
+  for (Index first = 0, depth = layout.depth, size = layout.format.span; first < depth;
+       first += size) {
+    Ints sum = {};
+    for (Index i = first; i < std::min(first + size, depth); i += kLanes) {
+      const Ints codes = rounded(i);
+      store_bytes(row + i, codes);
+      sum = Ints(Words(sum) + Words(codes));
+    }
+    *span++ = {1, float(std::int32_t(sum_lanes(Words(sum))))};
+  }
+}
+
 // One group's scales and zero points for one vector of columns.
 struct GroupScale {
   Floats scale;
@@ -168,6 +193,17 @@ class GroupPlace {
   Index zeros_;
   int shift_;
 };
+
+// For a vector of nested columns, a power of two of which each one's scales are 15 or fewer. It is
+// the column's own unit, or a half, a quarter or an eighth of that.
+QCOMPILE_INLINE Floats fine_units(const GroupedLayout& layout, const char* panel, int lane) {
+  Ints largest = {};
+  for (Index group = 0; group < layout.groups; ++group)
+    largest =
+        max(largest, magnitude_bits(GroupPlace<NestedCodes>(layout, group).at(panel, lane).scale));
+  // The difference keeps a NaN.
+  return Floats(largest & 0x7f800000) / 8 + (Floats(largest) - Floats(largest));
+}
 
 }  // namespace
 }  // namespace qcompile

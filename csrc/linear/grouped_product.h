@@ -41,7 +41,7 @@ struct DecodedLines {
 // Decodes codes once for many tiles of tokens, in the order that a tile reads them.
 inline const char* decode_panels(const GroupedLayout& layout, const char* panels, Index count,
                                  Workspace& workspace) {
-  return with_grouped_codes(layout.format.codes, [&](auto code) {
+  return with_grouped_codes(layout.format, [&](auto code) {
     Ints* const to = workspace.take<Ints>(layout.codes_size / kLine * code.kParts * kTileVectors);
     const Index stride = layout.panel_size,
                 vectors = kTilePanels == 1 ? kTileVectors : count * kPanelVectors;
@@ -119,10 +119,31 @@ QCOMPILE_INLINE void sum_span(Sums (&sums)[kRows][kVectors], const char* left, I
 template <class Code>
 QCOMPILE_INLINE Floats add_scaled(Floats total, typename Code::Sums sum, Span input,
                                   const GroupScale& weight) {
-  Floats exact = __builtin_convertvector(sum, Floats) * input.step;
+  Floats exact = __builtin_convertvector(sum, Floats);
+  if (!Code::kIsNested) exact *= input.step;
   if (Code::kHasZeros) exact = fma(-weight.zero, splat(input.sum), exact);
+  if (Code::kIsNested) return Floats(Words(total) + Words(round_to_ints(exact * weight.scale)));
   return fma(exact, weight.scale, total);
 }
+
+// What a vector of columns' totals count in: for nested codes their fine units, and else one.
+template <class Code>
+struct Units {
+  Units() = default;
+  QCOMPILE_INLINE Units(const GroupedLayout& layout, const char* panel, int lane) {
+    if (Code::kIsNested) inverses = 1.f / (units = fine_units(layout, panel, lane));
+  }
+
+  QCOMPILE_INLINE GroupScale counted(GroupScale group) const {
+    return {Code::kIsNested ? group.scale * inverses : group.scale, group.zero};
+  }
+  QCOMPILE_INLINE Ints finish(Ints total) const {
+    return Code::kIsNested ? Ints(to_floats(total) * units) : total;
+  }
+
+  Floats units;
+  Floats inverses;
+};
 
 struct GroupedTile {
   const GroupedLayout& layout;
@@ -155,12 +176,15 @@ void multiply_grouped_tile(const GroupedTile& given) {
     }
     ahead += count * tile.ahead_step;
   };
+  const auto panel_of = [&](int v) { return tile.panels + v / kPanelVectors * panel_stride; };
+  Units<Code> units[kVectors];
+  for (int v = 0; Code::kIsNested && v < kVectors; ++v)
+    units[v] = {layout, panel_of(v), v % kPanelVectors * kLanes};
   for (Index group = 0, channel = 0; channel < depth; ++group) {
     GroupScale* const scales = tile.scales + group * kTileVectors;
     for (int v = 0; tile.is_first && v < kVectors; ++v) {
-      scales[v] =
-          GroupPlace<Code>(layout, group)
-              .at(tile.panels + v / kPanelVectors * panel_stride, v % kPanelVectors * kLanes);
+      scales[v] = units[v].counted(
+          GroupPlace<Code>(layout, group).at(panel_of(v), v % kPanelVectors * kLanes));
     }
     for (const Index end = std::min(channel + layout.format.group, depth); channel < end;
          channel += span, spans += sizeof(Span)) {
@@ -178,13 +202,16 @@ void multiply_grouped_tile(const GroupedTile& given) {
       }
     }
   }
+  for (int r = 0; Code::kIsNested && r < kRows; ++r) {
+    for (int v = 0; v < kVectors; ++v) tile.totals[r][v] = units[v].finish(tile.totals[r][v]);
+  }
 }
 
 // Multiplies up to kTileRows rows by up to kTilePanels panels.
 template <int... kShape>
 void multiply_grouped(Index rows, Index panels, const GroupedTile& tile,
                       std::integer_sequence<int, kShape...>) {
-  with_grouped_codes(tile.layout.format.codes, [&](auto code) {
+  with_grouped_codes(tile.layout.format, [&](auto code) {
     using Code = decltype(code);
     const auto multiply = [&](auto lines) {
       static constexpr void (*kKernels[])(const GroupedTile&) = {
@@ -192,7 +219,7 @@ void multiply_grouped(Index rows, Index panels, const GroupedTile& tile,
                                 kShape % kTilePanels + 1>...};
       kKernels[(rows - 1) * kTilePanels + panels - 1](tile);
     };
-    if constexpr (Code::kParts > 1) {
+    if constexpr (Code::kParts > 1 && !Code::kIsNested) {
       if (tile.decoded) return multiply(DecodedLines{});
     }
     multiply(PackedLines<Code>{});
@@ -227,11 +254,13 @@ QCOMPILE_FLATTEN __attribute__((noinline)) void stream_grouped(const Streams& st
     const char* spans = rows.codes + layout.left_size;
     const SpanSums* sums = waiting + k;
     Floats totals[kRows][kPanelVectors] = {};
+    Units<Code> units[kPanelVectors];
+    for (int v = 0; v < kPanelVectors; ++v) units[v] = {layout, panel, v * kLanes};
     for (Index group = 0, channel = 0; channel < depth; ++group) {
       GroupScale scales[kPanelVectors];
 #pragma GCC unroll 8
       for (int v = 0; v < kPanelVectors; ++v)
-        scales[v] = GroupPlace<Code>(layout, group).at(panel, v * kLanes);
+        scales[v] = units[v].counted(GroupPlace<Code>(layout, group).at(panel, v * kLanes));
       for (const Index end = std::min(channel + layout.format.group, depth); channel < end;
            channel += span, spans += sizeof(Span), sums += count) {
 #pragma GCC unroll 32
@@ -245,7 +274,7 @@ QCOMPILE_FLATTEN __attribute__((noinline)) void stream_grouped(const Streams& st
 #pragma GCC unroll 32
     for (int i = 0; i < kRows * kPanelVectors; ++i) {
       const int r = i / kPanelVectors, v = i % kPanelVectors;
-      rows.sums_of(k)[r][v] = Ints(totals[r][v]);
+      rows.sums_of(k)[r][v] = units[v].finish(Ints(totals[r][v]));
     }
   }
 }

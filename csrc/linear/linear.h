@@ -11,12 +11,13 @@ namespace {
 // Into how many parts to cut the tokens; the threads of a part split the columns. Threads that
 // share tokens each round them, and threads that share columns each read them. Threads that
 // the parts leave over have no columns of their own, and only help the others.
-int token_parts(Index tokens, Index columns, int threads) {
+int token_parts(Index tokens, Index columns, bool is_int8, int threads) {
   // Reading a column takes as long as its product with 28 tokens, and goes on meanwhile. Rounding a
-  // token that another core wrote takes as long as 160 columns.
+  // token that another core wrote takes as long as 160 columns. Other weights are prepared first.
+  const Index per_column = is_int8 ? 2 : 7;
   const auto cost = [&](int parts) {
     const Index own = ceil_div(tokens, parts);
-    return (std::max<Index>(own, 28) + 2) * ceil_div(columns, threads / parts) + 160 * own;
+    return (std::max<Index>(own, 28) + per_column) * ceil_div(columns, threads / parts) + 160 * own;
   };
   int best = 1;
   for (int parts = 2; parts <= threads && parts * kTileRows <= tokens; ++parts) {
@@ -33,7 +34,8 @@ class LinearShare {
     for (const Branch& branch : step.branches) count += panel_count(branch);
     const Team& team = frame.team;
     all_tokens_ = WantedRows::count(step.wanted, step.branches.front().output, frame);
-    const int parts = token_parts(all_tokens_, count * kPanelWidth, team.size);
+    const int parts =
+        token_parts(all_tokens_, count * kPanelWidth, step.format.codes == Codes::int8, team.size);
     tokens_ = Range{0, all_tokens_}.part(team.index % parts, parts);
     pieces_ = Pieces(step, Range{0, count}.part(team.index / parts, team.size / parts),
                      all_tokens_ <= kMostStreamedTokens);
@@ -59,7 +61,8 @@ class LinearShare {
     const Index capacity = std::clamp<Index>((384 << 10) / step_.inputs, 48, 192);
     const Index passes = ceil_div(tokens_.size(), capacity);
     Workspace workspace;
-    QuantizedTokens input(step_, frame_, ceil_div(tokens_.size(), passes), workspace);
+    QuantizedTokens input(step_, frame_, ceil_div(tokens_.size(), passes),
+                          step_.format.nested && all_tokens_ > kMostNarrowTokens, workspace);
     for (Index pass = 0; pass < passes; ++pass) {
       // The last pass has the barrier, and offers its work to the others.
       if (pass + 1 < passes && frame_.is_interrupted()) continue;

@@ -2,9 +2,8 @@
 #pragma once
 
 #include "convolution/rotated_pixels.h"
-#include "linear/grouped_panels.h"
-#include "linear/int8_panels.h"
 #include "linear/matrix_sums.h"
+#include "linear/nested_panels.h"
 #include "linear/short_sums.h"
 #include "linear/token_reader.h"
 
@@ -31,7 +30,7 @@ Index panel_size_of(const Linear& step) {
 class QuantizedTokens {
  public:
   struct Token {
-    float step;  // Only int8 weights have one step to a token.
+    float step;  // One, unless the weights are int8 or nested.
     bool wide;
   };
 
@@ -54,9 +53,11 @@ class QuantizedTokens {
     Index rows;
   };
 
-  QuantizedTokens(const Linear& step, const Frame& frame, Index capacity, Workspace& workspace)
+  QuantizedTokens(const Linear& step, const Frame& frame, Index capacity, bool widens,
+                  Workspace& workspace)
       : depth(weight_depth(step.inputs)),
-        grouped(step.format.codes == Codes::int8
+        widened(widens ? std::make_optional<GroupedLayout>(step.format, depth) : std::nullopt),
+        grouped(step.format.codes == Codes::int8 || widens
                     ? std::nullopt
                     : std::make_optional<GroupedLayout>(step.format, depth)),
         panel_size(panel_size_of(step)),
@@ -67,7 +68,7 @@ class QuantizedTokens {
         wanted(step.wanted, frame, workspace),
         step_(step),
         frame_(frame),
-        batch_(grouped ? 1 : batch_rows(depth)),
+        batch_(has_spans() ? 1 : batch_rows(depth)),
         reader_(step, frame, batch_, workspace),
         versions_(workspace.take<Version>(2 * step.branches.size())) {
     for_each_product(step, [&](const Product& product, Index panels) {
@@ -88,7 +89,8 @@ class QuantizedTokens {
     rotated_ = workspace.take<float>(version_count_ * batch_ * depth);
     pending_ = workspace.take<Pending>(version_count_ * batch_);
     const auto& patches = reader_.patches;
-    if (patches && !grouped && version_count_ == 1 && shared_ && RotatedPixels::suits(*patches))
+    if (patches && step.format.codes == Codes::int8 && version_count_ == 1 && shared_ &&
+        RotatedPixels::suits(*patches))
       pixels_.emplace(*patches, workspace);
   }
 
@@ -107,7 +109,7 @@ class QuantizedTokens {
       }
       const float* values[kMostBatchRows];
       reader_.read(rows, count, store_normed, values);
-      if (grouped) {
+      if (has_spans()) {
         ahead->prefetch();
         round_grouped(*values, first);
       } else {
@@ -126,7 +128,8 @@ class QuantizedTokens {
   }
 
   const Index depth;
-  const std::optional<GroupedLayout> grouped;
+  const std::optional<GroupedLayout> widened;  // Of weights that are made int8 for these tokens.
+  const std::optional<GroupedLayout> grouped;  // Of weights that are multiplied group by group.
   const Index panel_size;
   const Index stride;
   char* const row_counts;
@@ -147,6 +150,9 @@ class QuantizedTokens {
     Extent extent;
     Rounding rounding;
   };
+
+  // Whether a token has a step for each span of channels, and not one for all.
+  bool has_spans() const { return grouped && !step_.format.nested; }
 
   const float* factors_of(const Conditioning& conditioning, Workspace& workspace) const {
     float* const factors = workspace.take<float>(depth);
@@ -183,8 +189,18 @@ class QuantizedTokens {
 
   QCOMPILE_INLINE void round_run(const float* values, Index count, Rounding rounding,
                                  char* to) const {
+    if (grouped) return round_nested(values, rounding, to);
     round_left(values, count, rounding.inverse, to);
     if (rounding.token.wide) round_remainder(values, count, rounding.inverse, to + stride);
+  }
+
+  __attribute__((noinline)) void round_nested(const float* values, Rounding rounding,
+                                              char* to) const {
+    const auto exact = [=](Index i) { return read<Floats>(values + i) * rounding.inverse; };
+    write_spans(*grouped, [=](Index i) { return round_to_ints(exact(i)); }, to);
+    if (!rounding.token.wide) return;
+    write_spans(
+        *grouped, [=](Index i) { return round_to_ints(remainder_of(exact(i))); }, to + stride);
   }
 
   QCOMPILE_FLATTEN __attribute__((noinline)) void round_int8(const float* const* values,
@@ -248,7 +264,7 @@ class QuantizedTokens {
       std::memcpy(to, rotated_, depth * sizeof(float));
       return false;
     }
-    return with_grouped_codes(step_.format.codes, [&](auto code) {
+    return with_grouped_codes(step_.format, [&](auto code) {
       using Left = typename decltype(code)::Left;
       if (step_.wide_peak != 0) {
         round_spans<Left, false>(*grouped, rotated_, to);

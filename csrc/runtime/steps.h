@@ -63,7 +63,8 @@ struct Format {
   bool rotated;
   bool ordered;
   bool conditioned;
-  QCOMPILE_FIELDS(Format, codes, group, span, scale_type, rotated, ordered, conditioned)
+  bool nested = false;  // As qcompile/formats/uint4.py describes.
+  QCOMPILE_FIELDS(Format, codes, group, span, scale_type, rotated, ordered, conditioned, nested)
 };
 
 struct Product {

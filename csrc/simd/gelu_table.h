@@ -27,9 +27,11 @@ class GeluTable {
     const Values size = Values::of(
         [&](int i) { return min(Floats(magnitude_bits(x[i])), splat(kLast / kPerUnit)); });
     // Adding this leaves the nearest integer in the low bits.
-    const Values piece = Values::of([&](int i) { return fma(size[i], splat(kPerUnit), splat(0x1.8p23f)); });
+    const Values piece =
+        Values::of([&](int i) { return fma(size[i], splat(kPerUnit), splat(0x1.8p23f)); });
     const auto times_size_plus = [&](const Values& higher, int power) {
-      return Values::of([&](int i) { return fma(higher[i], size[i], look_up(terms_[power], Ints(piece[i]))); });
+      return Values::of(
+          [&](int i) { return fma(higher[i], size[i], look_up(terms_[power], Ints(piece[i]))); });
     };
     const Values squared = Values::of([&](int i) { return look_up(terms_[2], Ints(piece[i])); });
     const Values tail = times_size_plus(times_size_plus(squared, 1), 0);
@@ -49,8 +51,10 @@ class GeluTable {
                    before = tail(centre - reach), after = tail(centre + reach);
       const double slope = (after - before) / (2 * reach),
                    curve = (after + before - 2 * value) / (2 * reach * reach);
-      const double terms[] = {value - (slope - curve * centre) * centre, slope - 2 * curve * centre, curve};
-      for (int power = 0; power < 3; ++power) terms_[power][piece / kLanes][piece % kLanes] = terms[power];
+      const double terms[] = {value - (slope - curve * centre) * centre, slope - 2 * curve * centre,
+                              curve};
+      for (int power = 0; power < 3; ++power)
+        terms_[power][piece / kLanes][piece % kLanes] = terms[power];
     }
   }
 

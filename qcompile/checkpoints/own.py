@@ -100,7 +100,10 @@ class Own(Reader):
             name: self.tensors.read(f"{layer}.{name}", [outputs, width], [dtype])
             for name, (dtype, width) in format.extra_parts(inputs).items()
         }
-        return Quantized(format, inputs, codes, scales, zeros, order, conditioning, **extras)
+        weight = Quantized(format, inputs, codes, scales, zeros, order, conditioning, **extras)
+        if (reason := code_type.why_malformed(weight)) is not None:
+            self.tensors.fail(f"{layer}.scales", f"does not suit {format}: {reason}")
+        return weight
 
     def _conditioning(self, layer: str, outputs: int, inputs: int) -> Conditioning | None:
         balance, directions, loadings = (f"{layer}.{part}" for part in Conditioning._fields)

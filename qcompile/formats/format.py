@@ -45,6 +45,7 @@ class CodeType:
     group_multiple: ClassVar[int] = 32
     rounds_finely: ClassVar[bool] = False
     """Whether a weight loses as little by rounding as its input does."""
+    can_nest: ClassVar[bool] = False
 
     def choose_format(self, group_size: int | None, in_features: int) -> "Format":
         """What a float weight is rounded to. `group_size` is the option."""
@@ -59,6 +60,10 @@ class CodeType:
 
     def refuse_channels(self, in_features: int) -> str | None:
         """Why a layer cannot have so many input channels."""
+        return None
+
+    def why_malformed(self, weight: "Quantized") -> str | None:
+        """How a weight from a file breaks what its format promises."""
         return None
 
     def round_groups(
@@ -137,6 +142,8 @@ class Format:
     """`plain`, `rotated`, or `ordered_` and a digest of the order."""
     conditioned: bool = False
     """Whether a weight may have a `Conditioning`. Each weight says for itself if it has."""
+    nested: bool = False
+    """Whether each row's values are int8 codes times one power of two. See `uint4`."""
 
     def __post_init__(self) -> None:
         if self.scale_dtype not in SCALE_DTYPES:
@@ -145,6 +152,8 @@ class Format:
             raise ValueError(f"{self} has an unknown arrangement of channels")
         if self.conditioned and self.ordered:
             raise ValueError(f"ordered channels cannot be conditioned, got {self}")
+        if self.nested and not (self.code_type.can_nest and self.rotated):
+            raise ValueError(f"only rotated uint4 can be nested, got {self}")
         self.code_type.check(self)
 
     def __str__(self) -> str:
@@ -152,6 +161,7 @@ class Format:
         return (
             f"{self.code_type.name},{self.group_size},{scales},{self.channels}"
             + ",conditioned" * self.conditioned
+            + ",nested" * self.nested
         )
 
     @property

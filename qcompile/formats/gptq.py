@@ -17,6 +17,7 @@ from .rounding import conditioning_for
 # The share of the mean variance that is added to each channel's, to trust no sample too far.
 _DAMPING = 0.03
 _BLOCK_SIZE = 64
+_SHARES = 1, 0.96, 0.92, 0.88, 0.84
 
 
 class Moments:
@@ -43,19 +44,6 @@ def _in_code_basis(moments: Tensor | float, conditioning: Conditioning | None) -
     return moments.double()
 
 
-def _best_grid(groups: Tensor, affine: Affine, scale_dtype: torch.dtype) -> tuple[Tensor, Tensor]:
-    """Clipping a group's extremes a little makes the step finer for all its other values."""
-    low, high = groups.amin(-1, keepdim=True), groups.amax(-1, keepdim=True)
-    grids = [affine.grid(low * share, high * share, scale_dtype) for share in (1, 0.96, 0.92, 0.88)]
-    errors = [
-        ((affine.nearest_codes(groups, scales, zeros) - zeros) * scales - groups).square().sum(-1)
-        for scales, zeros in grids
-    ]
-    best = torch.stack(errors, -1).argmin(-1, keepdim=True)
-    scales, zeros = (torch.cat(part, -1).gather(-1, best) for part in zip(*grids, strict=True))
-    return scales.squeeze(-1), zeros.squeeze(-1)
-
-
 def supports(format: Format) -> bool:
     return format.rotated and isinstance(format.code_type, Affine)
 
@@ -78,7 +66,8 @@ def quantize(weight: Tensor, moments: Moments, format: Format) -> Quantized:
     cholesky = (cholesky / cholesky.diagonal()[:, None]).float()
 
     width = format.group_width(weight.shape[1])
-    scales, zeros = _best_grid(in_groups(values, width), affine, format.scale_dtype)
+    grid = affine.best_grid(in_groups(values, width), format, _SHARES)
+    scales, zeros = (part.squeeze(-1) for part in grid)
     columns, groups = values.T[order], (order // width).tolist()
     grids = list(zip(scales.T.contiguous(), zeros.T.contiguous(), strict=True))
     codes = torch.empty_like(columns)

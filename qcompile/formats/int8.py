@@ -45,6 +45,11 @@ def quantize_tokens(x: Tensor, wide_peak: float) -> Tokens:
     return Tokens(codes.to(torch.int8), remainders.to(torch.int8), steps)
 
 
+def rounded_tokens(x: Tensor, activation_scheme: str) -> Tensor:
+    codes, remainders, steps = quantize_tokens(x, WIDE_PEAK[activation_scheme])
+    return (codes + remainders / REMAINDER_STEPS) * steps
+
+
 def _round_keeping_sums(exact: Tensor) -> Tensor:
     """Rounds rotated rows so that each one's errors cancel on an input of equal channels.
 
@@ -89,8 +94,7 @@ class Int8(CodeType):
         return Quantized(format, weight.shape[1], codes.to(self.dtype), scales)
 
     def round_input(self, x: Tensor, weight: Quantized, activation_scheme: str) -> Tensor:
-        codes, remainders, steps = quantize_tokens(x, WIDE_PEAK[activation_scheme])
-        return (codes + remainders / REMAINDER_STEPS) * steps
+        return rounded_tokens(x, activation_scheme)
 
     def trailer_size(self, groups: int) -> int:
         return torch.int32.itemsize

@@ -32,11 +32,12 @@ def code_type_named(name: str) -> CodeType:
 @functools.cache
 def parse_format(text: str) -> Format:
     """The inverse of `str`."""
-    parts = re.fullmatch(r"(\w+),(\d+),(float32|bfloat16|float16),(\w+)(,conditioned)?", text)
+    pattern = r"(\w+),(\d+),(float32|bfloat16|float16),(\w+)(,conditioned)?(,nested)?"
+    parts = re.fullmatch(pattern, text)
     if parts is None:
         raise ValueError(f"{text!r} is not a format such as 'uint4,32,bfloat16,rotated'")
     code_type, scale_dtype = code_type_named(parts[1]), getattr(torch, parts[3])
-    return Format(code_type, int(parts[2]), scale_dtype, parts[4], bool(parts[5]))
+    return Format(code_type, int(parts[2]), scale_dtype, parts[4], bool(parts[5]), bool(parts[6]))
 
 
 def choose_format(

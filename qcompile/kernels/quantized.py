@@ -27,7 +27,7 @@ class QuantizedKernel(Kernel):
     layout: Layout
     """Once bound, the site's format and shape."""
     stored = False
-    layout_version = 2
+    layout_version = 3
 
     def __init__(self, name: str, code_type: CodeType, activation_scheme: str) -> None:
         """`name` has a `{}` where the format goes."""

@@ -49,8 +49,8 @@ int main(int count, char** words) {
   std::vector<Step>& steps = schedule.phases[0].steps;
   if (linear) {
     const Index tokens = number(0), inputs = number(1), outputs = number(2);
-    const Format format{Codes(number(3)), number(4), number(5),     Type(number(6)),
-                        number(7) != 0,   false,     number(9) != 0};
+    const Format format{Codes(number(3)), number(4), number(5),      Type(number(6)),
+                        number(7) != 0,   false,     number(9) != 0, number(10) != 0};
     const Branch branch{{view(2, Type::int8, {1}), {}},
                         Activation::none,
                         {},

@@ -34,7 +34,7 @@ def run_linear(folder, isa, x, weight, scheme):
     words = [isa, "linear", tokens, inputs, len(weight.codes), CODE_TYPES.index(format.code_type)]
     words += [format.group_width(inputs), format.code_type.activation_span(format)]
     words += [SCALE_DTYPES.index(format.scale_dtype), int(format.rotated)]
-    words += [int(int8.WIDE_PEAK[scheme]), int(format.conditioned)]
+    words += [int(int8.WIDE_PEAK[scheme]), int(format.conditioned), int(format.nested)]
     return run_step(folder, words, x, packing.pack(weight)).view(tokens, -1)
 
 

@@ -67,7 +67,7 @@ class TritonLinear(TritonKernel, PackedKernel):
 
     keeps_addresses = True
     converts_rows = True
-    layout_version = 3
+    layout_version = 4
 
     def __init__(self, code_type: CodeType, capabilities: range) -> None:
         super().__init__("triton_{}", code_type, "dynamic")

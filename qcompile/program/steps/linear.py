@@ -50,6 +50,7 @@ class Rounding:
             "rotated": format.rotated,
             "ordered": format.ordered,
             "conditioned": format.conditioned,
+            "nested": format.nested,
         }
         wide_peak = int8.WIDE_PEAK[self.activation_scheme]
         return {"inputs": inputs, "format": described, "wide_peak": wide_peak}
