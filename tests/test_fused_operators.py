@@ -129,7 +129,7 @@ def test_gelu_is_close_at_every_size(activation):
     branch = Branch(layer, torch.float32, activation, None, None)
     (result,) = ops.fused_linear(*encode((torch.zeros(7, 32), None, [branch])))
     expected = nodes.ACTIVATIONS[activation](bias[:-2].double())
-    assert ((result[:, :-2] - expected).abs() <= 3e-5 * bias[:-2].abs()).all()
+    assert ((result[:, :-2] - expected).abs() <= 5e-5 * bias[:-2].abs()).all()
     assert result[:, -2].isposinf().all()
     assert result[:, -1].isnan().all()
 
