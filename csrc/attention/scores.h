@@ -101,37 +101,34 @@ class KeyPanels {
     }
   }
 
-  // Multiplies a tile of queries by whole panels, into rows of `sums` that are `stride` floats
-  // apart. Gives `body` the function that turns a vector of keys' sums into scores.
-  template <class Body>
-  QCOMPILE_INLINE TileColumn with_scores(const QueryBlock& queries, Range rows, Range keys,
-                                         float* sums, Index stride, Body body) const {
-    const bool* const rounded = queries.rounded + rows.begin;
-    const Index count = multiply(queries, rows, keys, sums, stride);
-    const auto factors =
-        TileColumn::of([&](int r) { return splat(queries.factors[rows.begin + r]); });
-    const auto scores = [=, panels = codes_, depth = depth_](auto is_rounded) {
-      return [=](Index key) {
-        const float* const first = sums + key - keys.begin;
-        const Dequantizer dequantize = Dequantizer::at(panels, depth, key);
-        return TileColumn::of([&](int r) {
-          const float* const at = first + r * stride;
-          return (is_rounded(r) ? dequantize(at) : read<Floats>(at)) * factors[r];
-        });
-      };
-    };
-    if (count == rows.size()) return body(scores([](int) { return true; }));
-    return body(scores([rounded](int r) { return rounded[r]; }));
+  // The whole tiles of some keys that `multiply_whole` can take for these queries.
+  QCOMPILE_INLINE Range whole_tiles(const QueryBlock& queries, Range rows, Range keys) const {
+    const Index first = round_up(keys.begin, kPanelWidth), tiles = (keys.end - first) / kTileWidth;
+    const bool suits = !kMultipliesRowPairs && rows.size() == kTileRows && tiles > 0 &&
+                       std::all_of(queries.rounded + rows.begin, queries.rounded + rows.end,
+                                   [](bool is) { return is; });
+    return suits ? Range{first, first + tiles * kTileWidth} : Range{0, 0};
   }
 
- private:
-  Index float_panel_size() const { return (depth_ + 1) * kLine; }
+  // Gives `store(row, vector, scores)` the bits of `scores_at`, straight from the registers.
+  template <class Store>
+  QCOMPILE_INLINE void multiply_whole(const QueryBlock& queries, Index first_row, Index key,
+                                      Store store) const {
+    const Index depth = depth_, size = int8_panel_size(depth);
+    const char* const panels = codes_ + key / kPanelWidth * size;
+    const float* const factors = queries.factors + first_row;
+    const auto dequantize = [=](int v) { return Dequantizer::at(panels, depth, v * kLanes); };
+    multiply_lines<Int8Dot, false, kTileRows, kTilePanels>(
+        {queries.codes + first_row * depth, depth, panels, size, depth / 4, nullptr, 0},
+        [&](int, int v) { return dequantize(v).start(); },
+        [&](int r, int v, Ints sum) { store(r, v, dequantize(v).scale(sum) * factors[r]); });
+  }
 
-  // Neighbours of one precision share a product. Returns how many queries are rounded.
-  Index multiply(const QueryBlock& queries, Range rows, Range keys, float* sums,
-                 Index stride) const {
+  // Multiplies a tile of queries by whole panels, into rows of `sums` that are `stride` floats
+  // apart. Neighbours of one precision share a product.
+  QCOMPILE_INLINE void multiply(const QueryBlock& queries, Range rows, Range keys, float* sums,
+                                Index stride) const {
     const Range panels{keys.begin / kPanelWidth, keys.end / kPanelWidth};
-    Index count = 0;
     for (Index first = rows.begin, end = first; first < rows.end; first = end) {
       const bool rounded = queries.rounded[first];
       while (end < rows.end && queries.rounded[end] == rounded) ++end;
@@ -142,7 +139,6 @@ class KeyPanels {
             end - first, panels.size(),
             {queries.codes + first * depth_, depth_, codes_ + panels.begin * size, size, depth_ / 4,
              to, 4 * stride});
-        count += end - first;
       } else {
         multiply_across<Float32Dot, Mode::plain>(
             end - first, panels.size(),
@@ -150,8 +146,21 @@ class KeyPanels {
              depth_, to, 4 * stride});
       }
     }
-    return count;
   }
+
+  // Turns what `multiply` gave for one vector of keys into scores.
+  QCOMPILE_INLINE TileColumn scores_at(const QueryBlock& queries, Index first_row, Index key,
+                                       const float* sums, Index stride) const {
+    const Dequantizer dequantize = Dequantizer::at(codes_, depth_, key);
+    return TileColumn::of([&](int r) {
+      const float* const at = sums + r * stride;
+      return (queries.rounded[first_row + r] ? dequantize(at) : read<Floats>(at)) *
+             queries.factors[first_row + r];
+    });
+  }
+
+ private:
+  Index float_panel_size() const { return (depth_ + 1) * kLine; }
 
   const char* float_panels(Range panels) const {
     const Index size = float_panel_size();

@@ -61,9 +61,7 @@ class TileSoftmax {
                                                          const KeyPanels& key_panels,
                                                          const ValuePanels<Dot>& values) {
     const TileColumn peaks =
-        key_panels.with_scores(queries, rows, keys, scores_[0], kScoresStride, [&](auto scores) {
-          return store_scores(scores, keys, open, queries.masks + rows.begin, rows.size());
-        });
+        score(queries, rows, keys, soft_cap_ == 0 ? open.within(keys) : Range{0, 0}, key_panels);
     const bool has_sums = std::exchange(has_sums_[rows.begin / kTileRows], true);
     if (!has_sums) start(rows.begin);
     weigh(rows.begin, keys.size(), raise_peaks(rows.begin, peaks, has_sums));
@@ -98,30 +96,49 @@ class TileSoftmax {
       peaks_[first + r] = -kInfinity, totals_[first + r] = Floats{};
   }
 
-  // Returns each row's highest score in each lane.
-  template <class Scores>
-  QCOMPILE_INLINE TileColumn store_scores(Scores scores, Range keys, Range open,
-                                          const MaskRow* masks, Index count) {
+  // Fills `scores_`, and returns each row's highest in each lane.
+  QCOMPILE_INLINE TileColumn score(const QueryBlock& queries, Range rows, Range keys, Range open,
+                                   const KeyPanels& key_panels) {
     TileColumn peaks = TileColumn::of([](int) { return splat(-kInfinity); });
-    const auto store = [&](Index key, const TileColumn& column) {
-      column.for_each([&](int r, Floats x) {
-        write(scores_[r] + key - keys.begin, x);
-        peaks.parts[r] = max(x, peaks[r]);
-      });
-    };
-    open = open.within(keys);
-    if (open.size() <= 0 || soft_cap_ != 0) open = {keys.end, keys.end};
-    for (Index key = open.begin; key < open.end; key += kLanes) store(key, scores(key));
-    const float cap = soft_cap_;
-    for (const Range edge : {Range{keys.begin, open.begin}, Range{open.end, keys.end}}) {
-      for (Index key = edge.begin; key < edge.end; key += kLanes) {
-        TileColumn x = scores(key);
-        if (cap != 0) x = TileColumn::of([&](int r) { return tanh(x[r] / cap) * cap; });
-        store(key,
-              TileColumn::of([&](int r) { return r < count ? masks[r].apply(x[r], key) : x[r]; }));
-      }
+    Range whole = key_panels.whole_tiles(queries, rows, open);
+    if (whole.size() == 0) whole = {keys.end, keys.end};
+    for (Index key = whole.begin; key < whole.end; key += kTileWidth) {
+      key_panels.multiply_whole(
+          queries, rows.begin, key, [&, first = key - keys.begin](int r, int v, Floats x) {
+            *reinterpret_cast<UnalignedFloats*>(scores_[r] + first + v * kLanes) = x;
+            peaks.parts[r] = max(x, peaks[r]);
+          });
+    }
+    for (const Range rest : {Range{keys.begin, whole.begin}, Range{whole.end, keys.end}}) {
+      if (rest.size() > 0)
+        score_masked(queries, rows, rest, open, key_panels, scores_[0] + rest.begin - keys.begin,
+                     peaks);
     }
     return peaks;
+  }
+
+  QCOMPILE_FLATTEN __attribute__((noinline)) void score_masked(const QueryBlock& queries,
+                                                               Range rows, Range keys, Range open,
+                                                               const KeyPanels& key_panels,
+                                                               float* scores,
+                                                               TileColumn& highest) const {
+    key_panels.multiply(queries, rows, keys, scores, kScoresStride);
+    const MaskRow* const masks = queries.masks + rows.begin;
+    const float cap = soft_cap_;
+    TileColumn peaks = highest;
+    for (Index key = keys.begin; key < keys.end; key += kLanes, scores += kLanes) {
+      TileColumn x = key_panels.scores_at(queries, rows.begin, key, scores, kScoresStride);
+      if (key < open.begin || key >= open.end) {
+        if (cap != 0) x = TileColumn::of([&](int r) { return tanh(x[r] / cap) * cap; });
+        x = TileColumn::of(
+            [&](int r) { return r < rows.size() ? masks[r].apply(x[r], key) : x[r]; });
+      }
+      x.for_each([&](int r, Floats y) {
+        *reinterpret_cast<UnalignedFloats*>(scores + r * kScoresStride) = y;
+        peaks.parts[r] = max(y, peaks[r]);
+      });
+    }
+    highest = peaks;
   }
 
   // Rescales what the tile has gathered to its new peaks. Returns what each row's scores must lose.

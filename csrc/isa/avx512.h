@@ -71,6 +71,12 @@ QCOMPILE_INLINE void store_shorts(void* to, Words x) {
   write(to, _mm512_cvtepi32_epi16(__m512i(x)));
 }
 
+// Touches only the first `count` bytes, fewer than 64, and gives zeros for the others.
+#define QCOMPILE_HAS_MASKED_BYTES
+QCOMPILE_INLINE Ints read_first_bytes(const void* from, Index count) {
+  return Ints(_mm512_maskz_loadu_epi8((std::uint64_t{1} << count) - 1, from));
+}
+
 #define QCOMPILE_HAS_FLOAT16
 QCOMPILE_INLINE Floats load_float16(const void* from) {
   return _mm512_cvtph_ps(read<__m256i>(from));

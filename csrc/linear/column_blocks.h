@@ -13,10 +13,13 @@ namespace {
 
 using TileRow = Batch<kTileVectors>;
 
-// Also fetches the next tile's. The CPU does not foresee reads that are so far apart in time.
+// The CPU does not foresee reads that are so far apart in time.
+QCOMPILE_INLINE void prefetch_bias(const Product& product, Index panel, const Frame& frame) {
+  if (product.bias) frame.vector(*product.bias).slice(panel * kPanelWidth, kTileWidth).prefetch();
+}
+
 QCOMPILE_INLINE TileRow bias_of(const Product& product, Range panels, const Frame& frame) {
-  if (product.bias)
-    frame.vector(*product.bias).slice(panels.end * kPanelWidth, kTileWidth).prefetch();
+  prefetch_bias(product, panels.end, frame);
   return TileRow::of([&](int v) {
     const Index column = panels.begin * kPanelWidth + v * kLanes;
     return product.bias ? frame.vector(*product.bias).at(column) : Floats{};

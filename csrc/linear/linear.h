@@ -60,6 +60,7 @@ class LinearShare {
     // A block's codes share the L2 cache with two blocks of columns.
     const Index capacity = std::clamp<Index>((384 << 10) / step_.inputs, 48, 192);
     const Index passes = ceil_div(tokens_.size(), capacity);
+    prefetch_bias(pieces_[0].branch->product, pieces_[0].first, frame_);
     Workspace workspace;
     QuantizedTokens input(step_, frame_, ceil_div(tokens_.size(), passes),
                           step_.format.nested && all_tokens_ > kMostNarrowTokens, workspace);

@@ -9,7 +9,7 @@ namespace qcompile {
 namespace {
 
 // Three operands and a result of this many elements stay in the L1 cache.
-constexpr Index kStrip = 256;
+constexpr Index kStrip = 512;
 
 // As x86 converts, and so torch: what does not fit becomes the lowest integer.
 template <class To, class From>

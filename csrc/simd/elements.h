@@ -105,9 +105,13 @@ using Fp8E5M2 = Float8<Minifloat<5, 2>, 0x7c, 57344>;
 template <class Element>
 QCOMPILE_INLINE Floats load(const char* from, Index count) {
   if (__builtin_expect(count >= kLanes, 1)) return Element::load(from);
-  char padded[kLanes * Element::kSize] = {};
-  if (count > 0) std::memcpy(padded, from, count * Element::kSize);
-  return Element::load(padded);
+#ifdef QCOMPILE_HAS_MASKED_BYTES
+  const Ints padded = read_first_bytes(from, std::max<Index>(count, 0) * Element::kSize);
+#else
+  Ints padded = {};
+  if (count > 0) std::memcpy(&padded, from, count * Element::kSize);
+#endif
+  return Element::load(&padded);
 }
 
 template <class Element>

@@ -55,18 +55,37 @@ QCOMPILE_INLINE Values mix_vectors(const Values& x) {
   }
 }
 
-// Multiplies each block of `kBlock` vectors by the Hadamard matrix of ones and minus ones.
-template <int kBlock, int kCount, class Vector>
-QCOMPILE_INLINE Batch<kCount> transform(Vector vector) {
-  constexpr int kPart = std::min(kCount, kBatchVectors);
-  Batch<kCount> x;
+// Multiplies each block of `kBlock` vectors by the Hadamard matrix of ones and minus ones, in
+// `batches` batches of `kCount` vectors. It calls `load(batch, i)` and `store(batch, i, vector)`.
+// The two kinds of mixing use different pipelines, so one batch's lanes come before the last one's
+// vectors.
+template <int kBlock, int kCount, class Load, class Store>
+QCOMPILE_INLINE void transform(Index batches, Load load, Store store) {
+  const auto begin = [&](Index batch) __attribute__((always_inline)) {
+    constexpr int kPart = std::min(kCount, kBatchVectors);
+    Batch<kCount> x;
 #pragma GCC unroll 8
-  for (int first = 0; first < kCount; first += kPart) {
-    mix_lanes(Batch<kPart>::of([&](int i) {
-      return vector(first + i);
-    })).for_each([&](int i, Floats y) { x.parts[first + i] = y; });
+    for (int first = 0; first < kCount; first += kPart) {
+      const auto part = Batch<kPart>::of([&](int i) { return load(batch, first + i); });
+      mix_lanes(part).for_each([&](int i, Floats y) { x.parts[first + i] = y; });
+    }
+    return x;
+  };
+  const auto end = [&](Index batch, const Batch<kCount>& x) __attribute__((always_inline)) {
+    mix_vectors<kBlock>(x).for_each([&](int i, Floats y) { store(batch, i, y); });
+  };
+  if constexpr (kCount > kBatchVectors) {
+    // There are no registers for two such batches.
+    for (Index batch = 0; batch < batches; ++batch) end(batch, begin(batch));
+  } else {
+    Batch<kCount> last = begin(0);
+    for (Index batch = 1; batch < batches; ++batch) {
+      const Batch<kCount> next = begin(batch);
+      end(batch - 1, last);
+      last = next;
+    }
+    end(batches - 1, last);
   }
-  return mix_vectors<kBlock>(x);
 }
 
 // Of one row, or of one row in each lane.
@@ -105,14 +124,13 @@ QCOMPILE_INLINE Extent transform_row(float* to, Index size, Load load) {
   // Two, since one would wait for itself.
   Extent halves[2];
   with_block(size, [&](auto block) {
-    for (Index first = 0; first < size; first += block * kLanes) {
-      transform<block, block>([&](int i) {
-        return load(first, i * kLanes);
-      }).for_each([&](int i, Floats x) {
-        write(to + first + i * kLanes, x);
-        halves[i % 2].add(x);
-      });
-    }
+    constexpr Index kSize = block * kLanes;
+    transform<block, block>(
+        size / kSize, [&](Index batch, int i) { return load(batch * kSize, i * kLanes); },
+        [&](Index batch, int i, Floats x) {
+          write(to + batch * kSize + i * kLanes, x);
+          halves[i % 2].add(x);
+        });
   });
   return {max(halves[0].peak, halves[1].peak), halves[0].squares + halves[1].squares};
 }
@@ -138,24 +156,29 @@ QCOMPILE_FLATTEN inline Extent rotate(const float* from, float* to, Index size,
 // Rotates kLanes consecutive rows. A short one alone would mostly wait for its own results.
 QCOMPILE_FLATTEN inline Spreads rotate_rows(const float* from, float* to, Index size) {
   Floats peaks[kLanes], squares[kLanes];
-  with_block(size, [&](auto block) {
-    constexpr int kRows = std::clamp(kBatchVectors / block, 1, kLanes);
-    for (int row = 0; row < kLanes; row += kRows) {
-      Extent extents[kRows];
-      for (Index first = row * size; first < (row + 1) * size; first += block * kLanes) {
-        const auto place = [&](int i) { return first + i / block * size + i % block * kLanes; };
-        transform<block, kRows * block>([&](int i) {
-          return read<Floats>(from + place(i)) * read<Floats>(&kSigns[i % block * kLanes]);
-        }).for_each([&](int i, Floats x) {
-          write(to + place(i), x);
-          extents[i / block].add(x);
-        });
-      }
-#pragma GCC unroll 8
-      for (int r = 0; r < kRows; ++r)
-        peaks[row + r] = extents[r].peak, squares[row + r] = extents[r].squares;
-    }
-  });
+  const auto note = [&](Index row, const Extent& extent) {
+    peaks[row] = extent.peak, squares[row] = extent.squares;
+  };
+  if (size != rotation_block(size)) {
+    for (int row = 0; row < kLanes; ++row)
+      note(row, rotate(from + row * size, to + row * size, size));
+  } else {
+    with_block(size, [&](auto block) {
+      constexpr int kRows = std::clamp(kBatchVectors / block, 1, kLanes), kCount = kRows * block;
+      Extent extent;
+      transform<block, kCount>(
+          kLanes / kRows,
+          [&](Index batch, int i) {
+            return read<Floats>(from + (batch * kCount + i) * kLanes) *
+                   read<Floats>(&kSigns[i % block * kLanes]);
+          },
+          [&](Index batch, int i, Floats x) {
+            write(to + (batch * kCount + i) * kLanes, x);
+            extent.add(x);
+            if (i % block == block - 1) note(batch * kRows + i / block, std::exchange(extent, {}));
+          });
+    });
+  }
   return Spreads::of(reduce_each(peaks, Larger{}), sum_each(squares), size);
 }
 
