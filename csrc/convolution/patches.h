@@ -74,6 +74,14 @@ class PatchReader {
     return buffer;
   }
 
+  // The one pixel of a patch that its neighbours before it have not read. Null data on the padding.
+  QCOMPILE_INLINE Row last_pixel(Index token) const {
+    const Corner corner = corner_of(token);
+    char* const row = row_at(corner, rows_.count - 1);
+    const Index column = corner.column + (columns_.count - 1) * columns_.dilation;
+    return row && column >= 0 && column < input_.shape[2] ? pixel(row, column) : Row{};
+  }
+
  private:
   // The first tap's place, which may be on the padding.
   struct Corner {

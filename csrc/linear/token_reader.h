@@ -43,7 +43,7 @@ class TokenReader {
 
   // Starts to fetch the place of a later row's norm, and gives the row to fetch, if any.
   QCOMPILE_INLINE Row approach(Index row, bool store_normed) const {
-    if (patches) return {};
+    if (patches) return patches->last_pixel(row);
     if (store_normed) frame_.row(*step_.normed, row).prefetch();
     return frame_.row(step_.input, row);
   }
