@@ -15,7 +15,7 @@ class ChannelNormalizer {
         frame_(frame),
         pixels_(frame[step.input].shape[1]),
         channels_(frame[step.input].shape[2]),
-        padded_(round_up(channels_, kVectors * kLanes)),
+        padded_(round_up(channels_, kLanes)),
         chunks_(ceil_div(pixels_, kChunk)),
         statistics_(workspace_.take<float>(2 * padded_)),
         affine_(workspace_.take<Affine>(padded_ / kLanes)) {}
@@ -41,33 +41,53 @@ class ChannelNormalizer {
 
  private:
   static constexpr Index kChunk = 128;
-  static constexpr int kVectors = 4;
+
+  // The same channels of several pixels. Few channels would not fill a batch.
+  using Pixels = Batch<kBatchVectors>;
 
   Range pixels_of(Index task) const {
     return {task % chunks_ * kChunk, std::min((task % chunks_ + 1) * kChunk, pixels_)};
   }
 
-  QCOMPILE_INLINE Row pixel(View view, Index task, Index index) const {
-    return frame_.heads(view).row(task / chunks_, index, 0, channels_);
+  // Gives `body` a function from a view and a place in the batch to that pixel, and the batch's
+  // size. The last pixel stands in for those that a batch lacks.
+  template <class Body>
+  QCOMPILE_INLINE void for_each_batch(Index task, Body body) const {
+    const Range pixels = pixels_of(task);
+    const Index sequence = task / chunks_, channels = channels_;
+    for (Index first = pixels.begin; first < pixels.end; first += kBatchVectors) {
+      const Index count = std::min<Index>(kBatchVectors, pixels.end - first);
+      body(
+          [=](const HeadRows& rows, int i) {
+            return rows.row(sequence, first + std::min<Index>(i, count - 1), 0, channels);
+          },
+          count);
+    }
   }
 
   // Each channel's mean and squared deviations. Taking the first pixel off the others keeps a
   // large mean from cancelling.
-  void measure(Index task) const {
+  QCOMPILE_FLATTEN __attribute__((noinline)) void measure(Index task) const {
     const Range pixels = pixels_of(task);
     const Index padded = padded_;
     float *const sums = moments_ + task * 2 * padded, *const squares = sums + padded;
     float* const origin = statistics_;
-    pixel(step_.input, task, pixels.begin).copy_to(origin, padded);
+    const HeadRows input = frame_.heads(step_.input);
+    input.row(task / chunks_, pixels.begin, 0, channels_).copy_to(origin, padded);
     std::fill_n(sums, 2 * padded, 0.f);
-    for (Index index = pixels.begin + 1; index < pixels.end; ++index) {
-      const Row input = pixel(step_.input, task, index);
-      for (Index i = 0; i < input.size; i += kLanes) {
-        const Floats x = input.at(i) - read<Floats>(origin + i);
-        write(sums + i, read<Floats>(sums + i) + x);
-        write(squares + i, fma(x, x, read<Floats>(squares + i)));
+    for_each_batch(task, [&](auto pixel, Index count) {
+      for (Index i = 0; i < padded; i += kLanes) {
+        Floats sum = {}, square = {};
+#pragma GCC unroll 8
+        for (int p = 0; p < kBatchVectors; ++p) {
+          const Floats x = p < count ? pixel(input, p).at(i) - read<Floats>(origin + i) : Floats{};
+          sum += x;
+          square = fma(x, x, square);
+        }
+        write(sums + i, read<Floats>(sums + i) + sum);
+        write(squares + i, read<Floats>(squares + i) + square);
       }
-    }
+    });
     for (Index i = 0; i < padded; ++i) {
       const float mean = sums[i] / pixels.size();
       squares[i] -= sums[i] * mean;
@@ -108,20 +128,18 @@ class ChannelNormalizer {
     }
   }
 
-  void normalize(Index task) const {
-    const Range pixels = pixels_of(task);
+  QCOMPILE_FLATTEN __attribute__((noinline)) void normalize(Index task) const {
+    const HeadRows input = frame_.heads(step_.input), output = frame_.heads(step_.output);
     const Activation activation = step_.activation;
-    for (Index index = pixels.begin; index < pixels.end; ++index) {
-      const Row input = pixel(step_.input, task, index), output = pixel(step_.output, task, index);
-      const Affine* affine = affine_;
-      for (Index i = 0; i < input.size; i += kVectors * kLanes, affine += kVectors) {
-        const auto x =
-            Batch<kVectors>::of([&](int v) { return affine[v](input.at(i + v * kLanes)); });
-        const auto y = activate<true>(activation, x);
-#pragma GCC unroll 8
-        for (int v = 0; v < kVectors; ++v) output.set(i + v * kLanes, y[v]);
+    for_each_batch(task, [&, padded = padded_](auto pixel, Index) {
+      for (Index i = 0; i < padded; i += kLanes) {
+        const Affine affine = affine_[i / kLanes];
+        const auto x = Pixels::of([&](int p) { return affine(pixel(input, p).at(i)); });
+        activate<true>(activation, x).for_each([&](int p, Floats y) {
+          pixel(output, p).set(i, y);
+        });
       }
-    }
+    });
   }
 
   Workspace workspace_;

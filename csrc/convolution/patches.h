@@ -32,17 +32,31 @@ class PatchReader {
     return (span(rows_, input_.shape[1]) - 1) * input_.shape[2] + span(columns_, input_.shape[2]);
   }
 
-  // Calls `body(tap, pixel, its number in the image)` for each tap that is not on the padding.
+  // Calls `body(tap, pixel, its number)` for each tap that is not on the padding. Pixels are
+  // numbered row after row, through all images.
   template <class Body>
   QCOMPILE_INLINE void for_each_tap(Index token, Body body) const {
     const Corner corner = corner_of(token);
     for (Index i = 0; i < rows_.count; ++i) {
       char* const row = row_at(corner, i);
       if (!row) continue;
-      const Index first = (corner.row + i * rows_.dilation) * input_.shape[2] + corner.column;
-      for_each_in_row(corner, row, [&](Index j, Row x) {
-        body(i * columns_.count + j, x, first + j * columns_.dilation);
-      });
+      const Index line = corner.sequence * input_.shape[1] + corner.row + i * rows_.dilation;
+      for_each_in_row(corner, row,
+                      [&, first = line * input_.shape[2] + corner.column](Index j, Row x) {
+                        body(i * columns_.count + j, x, first + j * columns_.dilation);
+                      });
+    }
+  }
+
+  // Copies `count` pixels by their numbers, with zeros for those past the last image.
+  QCOMPILE_INLINE void read_pixels(Index first, Index count, float* to) const {
+    const Index height = input_.shape[1], width = input_.shape[2], size = channels();
+    for (Index line = first / width, column = first % width; count > 0; ++line, column = 0) {
+      if (line == input_.shape[0] * height) return void(std::fill_n(to, count * size, 0.f));
+      char* const row =
+          data_ + line / height * input_.strides[0] + line % height * input_.strides[1];
+      for (; column < width && count > 0; ++column, --count, to += size)
+        pixel(row, column).copy_to(to, size);
     }
   }
 
@@ -85,22 +99,23 @@ class PatchReader {
  private:
   // The first tap's place, which may be on the padding.
   struct Corner {
-    char* sequence;
+    Index sequence;
     Index row;
     Index column;
   };
 
   QCOMPILE_INLINE Corner corner_of(Index token) const {
     const Index line = token / width_;
-    return {data_ + line / height_ * input_.strides[0],
-            line % height_ * rows_.stride - rows_.before,
+    return {line / height_, line % height_ * rows_.stride - rows_.before,
             token % width_ * columns_.stride - columns_.before};
   }
 
   // Null on the padding.
   QCOMPILE_INLINE char* row_at(const Corner& corner, Index tap) const {
     const Index row = corner.row + tap * rows_.dilation;
-    return row >= 0 && row < input_.shape[1] ? corner.sequence + row * input_.strides[1] : nullptr;
+    return row >= 0 && row < input_.shape[1]
+               ? data_ + corner.sequence * input_.strides[0] + row * input_.strides[1]
+               : nullptr;
   }
 
   QCOMPILE_INLINE Row pixel(char* row, Index column) const {

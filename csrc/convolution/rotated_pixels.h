@@ -20,27 +20,31 @@ class RotatedPixels {
   RotatedPixels(const PatchReader& patches, Workspace& workspace)
       : patches_(patches),
         channels_(patches.channels()),
-        places_(power_of_two_from(patches.reach())),
+        places_(power_of_two_from(patches.reach() + 2 * kLanes)),
         // The one place after the ring holds the padding's zeros.
         values_(workspace.take<float>((places_ + 1) * channels_)),
-        entries_(workspace.take<Entry>(places_)),
+        batches_(workspace.take<Loaded>(places_ / kLanes)),
         taps_(workspace.take<const float*>(patches.taps())) {
-    std::fill_n(entries_, places_, Entry{});
+    for (Index i = 0; i < places_ / kLanes; ++i) batches_[i].number = -1;
     std::fill_n(values_ + places_ * channels_, channels_, 0.f);
   }
 
   // Moves on to a token's patch, and gives the spread of its rotated values.
   QCOMPILE_INLINE Spread select(Index token) const {
-    std::fill_n(taps_, patches_.taps(), values_ + places_ * channels_);
+    const Index last = places_ - 1, channels = channels_;
+    const float *const values = values_, **const taps = taps_;
+    Loaded* const batches = batches_;
+    std::fill_n(taps, patches_.taps(), values + places_ * channels);
     std::int32_t peak = 0;
     float squares = 0;
-    patches_.for_each_tap(token, [&](Index tap, Row pixel, Index number) {
-      const Index place = number & (places_ - 1);
-      if (entries_[place].pixel != pixel.data) load(pixel, place);
+    patches_.for_each_tap(token, [&](Index tap, Row, std::size_t pixel) {
+      const std::size_t place = pixel & last;
+      const Loaded& batch = batches[place / kLanes];
+      if (batch.number != Index(pixel / kLanes)) load(pixel / kLanes);
       // As integers, so that a NaN stays.
-      peak = std::max(peak, bit_cast<std::int32_t>(entries_[place].spread.peak));
-      squares += entries_[place].spread.mean_square;
-      taps_[tap] = values_ + place * channels_;
+      peak = std::max(peak, batch.peaks[place % kLanes]);
+      squares += batch.mean_squares[place % kLanes];
+      taps[tap] = values + place * channels;
     });
     return {bit_cast<float>(peak), squares / patches_.taps()};
   }
@@ -48,19 +52,23 @@ class RotatedPixels {
   // Calls `body(values, first, count)` for each run of that patch.
   template <class Body>
   QCOMPILE_INLINE void for_each_run(Body body) const {
-    const Index channels = channels_;
+    const Index channels = channels_, count = patches_.taps();
     const float* const* const taps = taps_;
-    for (Index tap = 0, end = patches_.taps(); tap < end; ++tap)
-      body(taps[tap], tap * channels, channels);
+    for (Index first = 0, end = 1; first < count; first = end++) {
+      while (end < count && taps[end] == taps[end - 1] + channels) ++end;
+      body(taps[first], first * channels, (end - first) * channels);
+    }
   }
 
  private:
   // A longer ring would leave the cache.
   static constexpr Index kMostFloats = 1 << 19;
 
-  struct Entry {
-    const char* pixel;
-    Spread spread;
+  // Pixels are rotated kLanes at a time.
+  struct Loaded {
+    Index number;
+    std::int32_t peaks[kLanes];
+    float mean_squares[kLanes];
   };
 
   static Index power_of_two_from(Index least) {
@@ -69,17 +77,22 @@ class RotatedPixels {
     return power;
   }
 
-  __attribute__((noinline)) void load(Row pixel, Index place) const {
+  __attribute__((noinline)) void load(Index number) const {
+    const Index place = number * kLanes & (places_ - 1);
     float* const values = values_ + place * channels_;
-    pixel.copy_to(values, channels_);
-    entries_[place] = {pixel.data, rotate(values, values, channels_).spread(channels_)};
+    patches_.read_pixels(number * kLanes, kLanes, values);
+    const Spreads spreads = rotate_rows(values, values, channels_);
+    Loaded& batch = batches_[place / kLanes];
+    batch.number = number;
+    write(batch.peaks, magnitude_bits(spreads.peak));
+    write(batch.mean_squares, spreads.mean_square);
   }
 
   const PatchReader patches_;
   const Index channels_;
   const Index places_;
   float* const values_;
-  Entry* const entries_;
+  Loaded* const batches_;
   const float** const taps_;
 };
 

@@ -226,7 +226,7 @@ class QuantizedTokens {
     }
   }
 
-  void round_patch(Index token) {
+  QCOMPILE_FLATTEN __attribute__((noinline)) void round_patch(Index token) {
     const Rounding rounding = rounding_for(pixels_->select(wanted[first_token + token]));
     char* const to = shared_->codes + row_count * stride;
     pixels_->for_each_run([&](const float* values, Index first, Index count) {
