@@ -51,7 +51,11 @@ class HeadReader {
 
   // Heads are read one after the other, each in short runs that the CPU does not foresee.
   QCOMPILE_INLINE void prefetch(Index sequence, Index head, Range tokens) const {
-    rows_.prefetch(sequence, head, tokens, size);
+    const char* const first = rows_.row(sequence, head, tokens.begin, size).data;
+    for (Index i = 0, end = size * size_of(rows_.type); i < end; i += kCacheLine) {
+      for (Index t = 0; t < tokens.size(); ++t)
+        __builtin_prefetch(first + t * rows_.token_stride + i, 0, 2);
+    }
   }
 
   // Fills `padded` floats.

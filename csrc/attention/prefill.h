@@ -90,15 +90,12 @@ class PrefillAttention {
     softmax_.finish(count, [&](Index r, Gathered gathered) { job_.finish(queries[r], gathered); });
   }
 
-  // While a tile is multiplied, its results' places and its tokens of the next head are fetched.
+  // While a tile is multiplied, its tokens of the next head are fetched.
   QCOMPILE_INLINE void prefetch(const typename Job::Query& first, const typename Job::Query& last,
                                 Index key_head) const {
     const Range tokens{first.token, last.token + 1};
-    const Index group = job_.group;
-    for (Index head = key_head * group; head < (key_head + 1) * group; ++head) {
-      job_.outputs.prefetch(first.sequence, head, tokens, job_.value_size);
-      job_.queries.prefetch(first.sequence, head + group, tokens);
-    }
+    for (Index head = (key_head + 1) * job_.group; head < (key_head + 2) * job_.group; ++head)
+      job_.queries.prefetch(first.sequence, head, tokens);
     job_.source.prefetch(first.sequence, key_head + 1, tokens);
   }
 

@@ -25,8 +25,8 @@ constexpr bool rounding_pays([[maybe_unused]] Index keys, [[maybe_unused]] Index
 }
 
 // Queries that go over a chunk of keys while it is in the cache.
-constexpr Index kQueryBlock = 48;
-static_assert(kQueryBlock % kTileRows == 0 && kQueryBlock % kLanes == 0);
+constexpr Index kQueryBlock = 24 * kTileRows;
+static_assert(kQueryBlock % kLanes == 0);
 
 using TileColumn = Batch<kTileRows>;
 

@@ -116,9 +116,7 @@ QCOMPILE_FLATTEN void run_columns(const Branch& branch, Range panels, const Bloc
     TileResults results;
     results.has_residuals = has_residual;
     for (Index t = 0; t < tokens.size(); ++t) {
-      const Row row = output[tokens.begin + t];
-      results.rows[t] = row.data;
-      row.prefetch();
+      results.rows[t] = output[tokens.begin + t].data;
       if (!has_residual) continue;
       const Row added = residual[tokens.begin + t];
       results.residuals[t] = added.data;

@@ -32,14 +32,6 @@ struct HeadRows {
     return {data + sequence * sequence_stride + head * head_stride + token * token_stride, type,
             size};
   }
-
-  QCOMPILE_INLINE void prefetch(Index sequence, Index head, Range tokens, Index size) const {
-    const char* const first = row(sequence, head, tokens.begin, size).data;
-    for (Index i = 0, end = size * size_of(type); i < end; i += kCacheLine) {
-      for (Index t = 0; t < tokens.size(); ++t)
-        __builtin_prefetch(first + t * token_stride + i, 0, 2);
-    }
-  }
 };
 
 struct Frame {
