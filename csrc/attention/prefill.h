@@ -71,7 +71,7 @@ class PrefillAttention {
                                queries_.values + r * job_.depth, group * job_.depth);
     }
 
-    const Range span = find_needs(queries, count);
+    const Range span = needs_of(queries, count);
     head_.select(unit);
     for (Index key = span.begin; key < span.end; key += kPanelWidth) {
       if (needs_[key / kPanelWidth]) head_.pack(key);
@@ -97,6 +97,15 @@ class PrefillAttention {
     for (Index head = (key_head + 1) * job_.group; head < (key_head + 2) * job_.group; ++head)
       job_.queries.prefetch(first.sequence, head, tokens);
     job_.source.prefetch(first.sequence, key_head + 1, tokens);
+  }
+
+  // A mask that is one row for each sequence leaves the last block's answer standing.
+  Range needs_of(const typename Job::Query* queries, Index count) {
+    const bool is_one_row = job_.mask.same_for_all_heads() && job_.mask.same_for_all_queries();
+    const std::pair block{queries->sequence, count};
+    if (std::exchange(last_block_, block) != block || !is_one_row)
+      span_ = find_needs(queries, count);
+    return span_;
   }
 
   // Fills the masks, `open_` and `needs_`. Returns the keys from the first needed panel to the
@@ -150,6 +159,8 @@ class PrefillAttention {
   QueryBlock queries_;
   Tiles* const needs_;                   // Which tiles see each panel of keys.
   Range open_[kQueryBlock / kTileRows];  // Keys that no mask of a tile touches.
+  Range span_;
+  std::pair<Index, Index> last_block_{-1, 0};  // Its sequence, and its count of queries.
   TileSoftmax<ValueDot, kPrecise> softmax_;
 };
 

@@ -118,7 +118,7 @@ class KeyPanels {
     const char* const panels = codes_ + key / kPanelWidth * size;
     const float* const factors = queries.factors + first_row;
     const auto dequantize = [=](int v) { return Dequantizer::at(panels, depth, v * kLanes); };
-    multiply_lines<Int8Dot, false, kTileRows, kTilePanels>(
+    multiply_lines<Int8Dot, Fetch::nothing, kTileRows, kTilePanels>(
         {queries.codes + first_row * depth, depth, panels, size, depth / 4, nullptr, 0},
         [&](int, int v) { return dequantize(v).start(); },
         [&](int r, int v, Ints sum) { store(r, v, dequantize(v).scale(sum) * factors[r]); });

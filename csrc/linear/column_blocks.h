@@ -109,22 +109,10 @@ class Int8Block {
   }
 
   // Gives the bits of `result`, but scales the sums while they are in registers.
-  QCOMPILE_FLATTEN __attribute__((noinline)) void multiply_whole(Index index,
-                                                                 const TileResults& results) const {
-    const QuantizedTokens::Token* const tokens =
-        work_.input.tokens + input_.groups[index].tokens.begin;
-    const auto multiply = [&](auto add) {
-      multiply_lines<Int8Dot, true, kTileRows, kTilePanels>(
-          tile_of(index), [&](int, int v) { return dequantize_[v].start(); },
-          [&](int r, int v, Ints sum) {
-            const Floats x = fma(dequantize_[v].scale(sum), splat(tokens[r].step), bias_[v]);
-            static_cast<UnalignedFloats*>(results.rows[r])[v] = add(x, r, v);
-          });
-    };
-    if (!results.has_residuals) return multiply([](Floats x, int, int) { return x; });
-    multiply([&](Floats x, int r, int v) {
-      return x + static_cast<const UnalignedFloats*>(results.residuals[r])[v];
-    });
+  QCOMPILE_INLINE void multiply_whole(Index index, const TileResults& results) const {
+    if (ahead_step_ * kTilePanels <= kLine)
+      return multiply_and_scale<Fetch::in_turns>(index, results);
+    multiply_and_scale<Fetch::each_panel>(index, results);
   }
 
   QCOMPILE_INLINE void multiply_group(Index index) {
@@ -146,6 +134,24 @@ class Int8Block {
 
  private:
   static constexpr RowQuads kNoQuads{};
+
+  template <Fetch kFetch>
+  QCOMPILE_FLATTEN __attribute__((noinline)) void multiply_and_scale(
+      Index index, const TileResults& results) const {
+    const auto* const tokens = work_.input.tokens + input_.groups[index].tokens.begin;
+    const auto multiply = [&](auto add) {
+      multiply_lines<Int8Dot, kFetch, kTileRows, kTilePanels>(
+          tile_of(index), [&](int, int v) { return dequantize_[v].start(); },
+          [&](int r, int v, Ints sum) {
+            const Floats x = fma(dequantize_[v].scale(sum), splat(tokens[r].step), bias_[v]);
+            static_cast<UnalignedFloats*>(results.rows[r])[v] = add(x, r, v);
+          });
+    };
+    if (!results.has_residuals) return multiply([](Floats x, int, int) { return x; });
+    multiply([&](Floats x, int r, int v) {
+      return x + static_cast<const UnalignedFloats*>(results.residuals[r])[v];
+    });
+  }
 
   QCOMPILE_INLINE const char* as_int8(const char* panels) {
     if (!input_.widened) return panels;

@@ -62,11 +62,10 @@ QCOMPILE_INLINE void multiply_into(TileValues& values, Block& block, Index index
   }
 }
 
-// Takes whole batches of vectors, and so maybe a row more than `count`.
-template <class Activate>
+// Takes `kRows` rows at a time. The last row stands in for one that is missing.
+template <int kRows, class Activate>
 QCOMPILE_INLINE void activate_rows(Activate activate, const TileRow* rows, Index count,
                                    void* const* to) {
-  constexpr int kRows = kBatchVectors > kTileVectors ? 2 : 1;
   for (Index t = 0; t < count; t += kRows) {
     const Index last = std::min(t + kRows, count) - 1;
     const TileRow* const from[] = {rows + t, rows + last};
@@ -83,10 +82,12 @@ QCOMPILE_FLATTEN __attribute__((noinline)) void activate_rows(Activation activat
                                                               const TileRow* rows, Index count,
                                                               void* const* to) {
 #ifdef QCOMPILE_HAS_WIDE_LOOKUP
+  // The table takes the registers that a second row would need.
   if (const GeluTable* table = GeluTable::of(activation))
-    return activate_rows([gelu = *table](const auto& x) { return gelu(x); }, rows, count, to);
+    return activate_rows<1>([gelu = *table](const auto& x) { return gelu(x); }, rows, count, to);
 #endif
-  activate_rows([=](const auto& x) { return activate(activation, x); }, rows, count, to);
+  constexpr int kRows = kBatchVectors > kTileVectors ? 2 : 1;
+  activate_rows<kRows>([=](const auto& x) { return activate(activation, x); }, rows, count, to);
 }
 
 template <class Block, bool kPlain>

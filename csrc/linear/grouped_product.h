@@ -89,9 +89,9 @@ QCOMPILE_INLINE void add_nibbles(Ints (&sums)[kRows][kVectors], const char* left
 #endif
 
 // Sums the products of some channels, and calls `fetch` with the count of lines that it reads.
-template <class Code, class Sums, int kRows, int kVectors, class Lines, class Fetch>
+template <class Code, class Sums, int kRows, int kVectors, class Lines, class Prefetch>
 QCOMPILE_INLINE void sum_span(Sums (&sums)[kRows][kVectors], const char* left, Index left_stride,
-                              Index channels, Lines& lines, Fetch fetch) {
+                              Index channels, Lines& lines, Prefetch fetch) {
   const char* const end = left + channels * Code::Left::kSize;
 #ifdef QCOMPILE_HAS_SHORT_SUMS
   if constexpr (Code::kIsNibble) {

@@ -103,8 +103,12 @@ QCOMPILE_INLINE void add_products(Sums (&sums)[kRows][kVectors], const char* lef
   }
 }
 
+// What a product fetches from `ahead` at each word. Panels that take turns save instructions, but
+// need a step of at most a line in kTilePanels words, and whole turns.
+enum class Fetch { nothing, each_panel, in_turns };
+
 // Each sum begins as `start(row, vector)`, and is given to `finish(row, vector, sum)`.
-template <class Dot, bool kFetches, int kRows, int kPanels, class Start, class Finish>
+template <class Dot, Fetch kFetch, int kRows, int kPanels, class Start, class Finish>
 QCOMPILE_INLINE void multiply_lines(const Tile& tile, Start start, Finish finish) {
   using Sums = typename Dot::Sums;
   constexpr int kVectors = kPanels * kPanelVectors;
@@ -120,18 +124,21 @@ QCOMPILE_INLINE void multiply_lines(const Tile& tile, Start start, Finish finish
   const char* left = static_cast<const char*>(tile.left);
   const char *line = tile.panels, *ahead = tile.ahead;
   const char* const end = line + tile.words * kLine;
+  constexpr int kWords = kFetch == Fetch::in_turns ? kTilePanels : 1;
   do {
-    Ints right[kVectors];
 #pragma GCC unroll 8
-    for (int v = 0; v < kVectors; ++v) right[v] = read_line(line, panel_stride, v);
-    if constexpr (kFetches) {
+    for (int w = 0; w < kWords; ++w) {
+      Ints right[kVectors];
 #pragma GCC unroll 8
-      for (int p = 0; p < kTilePanels; ++p) __builtin_prefetch(ahead + p * panel_stride, 0, 2);
-      ahead += ahead_step;
+      for (int v = 0; v < kVectors; ++v) right[v] = read_line(line + w * kLine, panel_stride, v);
+#pragma GCC unroll 8
+      for (int p = w; kFetch != Fetch::nothing && p < kTilePanels; p += kWords)
+        __builtin_prefetch(ahead + p * panel_stride, 0, 2);
+      add_products<Dot>(sums, left + 4 * w, left_stride, right);
     }
-    add_products<Dot>(sums, left, left_stride, right);
-    left += 4;
-    line += kLine;
+    ahead += kWords * ahead_step;
+    left += 4 * kWords;
+    line += kWords * kLine;
   } while (line != end);
 
 #pragma GCC unroll 8
@@ -194,7 +201,7 @@ void multiply_tile(const Tile& tile) {
   using Sums = typename Dot::Sums;
   const auto place = [sums = static_cast<char*>(tile.sums), stride = tile.sums_stride](
                          int r, int v) { return sums + r * stride + v * sizeof(Sums); };
-  multiply_lines<Dot, kMode == Mode::stream, kRows, kPanels>(
+  multiply_lines<Dot, kMode == Mode::stream ? Fetch::each_panel : Fetch::nothing, kRows, kPanels>(
       tile,
       [&](int r, int v) { return kMode == Mode::accumulate ? read<Sums>(place(r, v)) : Sums{}; },
       [&](int r, int v, Sums sum) { write(place(r, v), sum); });
