@@ -186,7 +186,7 @@ class TileSoftmax {
   template <class Lowered>
   QCOMPILE_INLINE void weigh_in_pairs(Index first, Index keys, Lowered lowered) {
     using Pairs = Batch<kTileRows / 2>;
-    using Half = std::uint16_t __attribute__((vector_size(2 * kLanes)));
+    constexpr std::int32_t kOnes = 0x3f803f80;
     Pairs totals{};
     for (Index key = 0; key < keys; key += kLanes) {
       const auto x = TileColumn::of([&](int r) {
@@ -195,9 +195,8 @@ class TileSoftmax {
       Pairs::of([&](int i) {
         return Floats(exp2_bfloat16(x[2 * i], x[2 * i + 1]));
       }).for_each([&](int i, Floats pair) {
-        totals.parts[i] = dot_bfloat16(totals[i], Ints(pair), splat(0x3f803f80));
-        write(weights_[2 * i] + 2 * key, Half(_mm512_castps512_ps256(pair)));
-        write(weights_[2 * i + 1] + 2 * key, Half(_mm512_extractf32x8_ps(pair, 1)));
+        totals.parts[i] = dot_bfloat16(totals[i], Ints(pair), splat(kOnes));
+        store_halves(weights_[2 * i] + 2 * key, weights_[2 * i + 1] + 2 * key, pair);
       });
     }
     totals.for_each([&](int i, Floats pair) {

@@ -121,6 +121,11 @@ QCOMPILE_INLINE Ints exp2_bfloat16(Floats low, Floats high) {
   return Ints(Shorts(line) - Shorts(bend));
 }
 
+QCOMPILE_INLINE void store_halves(void* low, void* high, Floats x) {
+  write(low, _mm512_castps512_ps256(x));
+  write(high, _mm512_extractf32x8_ps(x, 1));
+}
+
 // Widens the even or the odd bytes, which are finite e4m3 codes, and divides by kFp8Unit. That
 // makes the exponent's bias a multiple of 16, which needs no addition.
 constexpr float kFp8Unit = 256;

@@ -109,7 +109,7 @@ QCOMPILE_FLATTEN void multiply_block_panel(const BlockTile& given) {
 }
 
 // Takes at most four rows at a time: more would repay little, and take long to compile.
-void multiply_blocks(Index rows, BlockTile tile) {
+__attribute__((noinline)) void multiply_blocks(Index rows, BlockTile tile) {
   constexpr int kMostRows = std::min(kTileRows, 4);
   with_block_codes(tile.layout.format.codes, [&](auto code) {
     using Code = decltype(code);

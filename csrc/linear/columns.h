@@ -2,7 +2,8 @@
 #pragma once
 
 #include "convolution/batch_norm.h"
-#include "linear/column_blocks.h"
+#include "linear/grouped_block.h"
+#include "linear/int8_block.h"
 #include "linear/pieces.h"
 #include "simd/gelu_table.h"
 
@@ -108,7 +109,6 @@ QCOMPILE_FLATTEN void run_columns(const Branch& branch, Range panels, const Bloc
   const bool rectified = branch.rectified;
   const bool only_adds = kPlain && activation == Activation::none && !gated && !branch.batch_norm &&
                          !rectified && product_work.input.conditioning.directions() == 0;
-
   const bool ends_in_activation =
       kPlain && activation != Activation::none && !gated && !has_residual && !rectified;
 

@@ -118,49 +118,6 @@ struct GroupedLayout {
   const Index left_size;
 };
 
-// Rounds a row span by span, and leaves in `values` what the rounding lost. If `kFull`, FP8's
-// input keeps all the precision that the product has.
-template <class Left, bool kFull>
-void round_spans(const GroupedLayout& layout, float* values, char* row) {
-  constexpr bool kInteger = Left::kSize == 1;
-  Span* span = reinterpret_cast<Span*>(row + layout.left_size);
-  for (Index first = 0; first < layout.depth; first += layout.format.span, ++span) {
-    const Index end = std::min(first + layout.format.span, layout.depth);
-    Ints peak = {};
-    for (Index i = first; i < end; i += kLanes)
-      peak = max(peak, magnitude_bits(read<Floats>(values + i)));
-    const float largest = kInteger ? Int8::kLargest : Fp8E4M3::kLargest;
-    const float step = step_for(bit_cast<float>(max_lanes(peak)), largest), inverse = 1.f / step;
-    Floats sum = {};
-    for (Index i = first; i < end; i += kLanes) {
-      const Floats x = read<Floats>(values + i);
-      char* const code = row + i * Left::kSize;
-      Left::store(code, kInteger || kFull ? x * inverse : Fp8E4M3::nearest(x * inverse));
-      const Floats rounded = kInteger ? to_floats(round_to_ints(x * inverse)) : Left::load(code);
-      sum += rounded;
-      if (kFull) write(values + i, fma(rounded, splat(-step), x));
-    }
-    *span = {step, sum_lanes(sum) * step};
-  }
-}
-
-// Writes a row for nested codes, which takes the vectors of codes from `rounded(channel)`. The
-// token has the step, so that of each span is one.
-template <class Rounded>
-QCOMPILE_INLINE void write_spans(const GroupedLayout& layout, Rounded rounded, char* row) {
-  Span* span = reinterpret_cast<Span*>(row + layout.left_size);
-  for (Index first = 0, depth = layout.depth, size = layout.format.span; first < depth;
-       first += size) {
-    Ints sum = {};
-    for (Index i = first; i < std::min(first + size, depth); i += kLanes) {
-      const Ints codes = rounded(i);
-      store_bytes(row + i, codes);
-      sum = Ints(Words(sum) + Words(codes));
-    }
-    *span++ = {1, float(std::int32_t(sum_lanes(Words(sum))))};
-  }
-}
-
 // One group's scales and zero points for one vector of columns.
 struct GroupScale {
   Floats scale;

@@ -39,8 +39,8 @@ struct DecodedLines {
 };
 
 // Decodes codes once for many tiles of tokens, in the order that a tile reads them.
-inline const char* decode_panels(const GroupedLayout& layout, const char* panels, Index count,
-                                 Workspace& workspace) {
+__attribute__((noinline)) const char* decode_panels(const GroupedLayout& layout, const char* panels,
+                                                    Index count, Workspace& workspace) {
   return with_grouped_codes(layout.format, [&](auto code) {
     Ints* const to = workspace.take<Ints>(layout.codes_size / kLine * code.kParts * kTileVectors);
     const Index stride = layout.panel_size,
@@ -209,8 +209,8 @@ void multiply_grouped_tile(const GroupedTile& given) {
 
 // Multiplies up to kTileRows rows by up to kTilePanels panels.
 template <int... kShape>
-void multiply_grouped(Index rows, Index panels, const GroupedTile& tile,
-                      std::integer_sequence<int, kShape...>) {
+__attribute__((noinline)) void multiply_grouped(Index rows, Index panels, const GroupedTile& tile,
+                                                std::integer_sequence<int, kShape...>) {
   with_grouped_codes(tile.layout.format, [&](auto code) {
     using Code = decltype(code);
     const auto multiply = [&](auto lines) {

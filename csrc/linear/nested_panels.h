@@ -21,7 +21,8 @@ QCOMPILE_INLINE Floats int8_units(const GroupedLayout& layout, const char* panel
   return reach > units * Int8::kLargest ? units * 2 : units;
 }
 
-QCOMPILE_FLATTEN inline void widen_panel(const GroupedLayout& given, const char* panel, char* to) {
+QCOMPILE_FLATTEN __attribute__((noinline)) void widen_panel(const GroupedLayout& given,
+                                                            const char* panel, char* to) {
   using Bytes = std::uint8_t __attribute__((vector_size(sizeof(Ints))));
   const GroupedLayout layout = given;
   for (int lane = 0; lane < kPanelWidth; lane += kLanes) {

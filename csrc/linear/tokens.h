@@ -5,6 +5,7 @@
 #include "linear/matrix_sums.h"
 #include "linear/nested_panels.h"
 #include "linear/short_sums.h"
+#include "linear/spans.h"
 #include "linear/token_reader.h"
 
 namespace qcompile {
@@ -189,18 +190,11 @@ class QuantizedTokens {
 
   QCOMPILE_INLINE void round_run(const float* values, Index count, Rounding rounding,
                                  char* to) const {
-    if (grouped) return round_nested(values, rounding, to);
+    if (grouped)
+      return round_nested(*grouped, values, rounding.inverse, to,
+                          rounding.token.wide ? to + stride : nullptr);
     round_left(values, count, rounding.inverse, to);
     if (rounding.token.wide) round_remainder(values, count, rounding.inverse, to + stride);
-  }
-
-  __attribute__((noinline)) void round_nested(const float* values, Rounding rounding,
-                                              char* to) const {
-    const auto exact = [=](Index i) { return read<Floats>(values + i) * rounding.inverse; };
-    write_spans(*grouped, [=](Index i) { return round_to_ints(exact(i)); }, to);
-    if (!rounding.token.wide) return;
-    write_spans(
-        *grouped, [=](Index i) { return round_to_ints(remainder_of(exact(i))); }, to + stride);
   }
 
   QCOMPILE_FLATTEN __attribute__((noinline)) void round_int8(const float* const* values,
@@ -236,54 +230,18 @@ class QuantizedTokens {
   }
 
   void round_grouped(const float* values, Index token) {
+    const Branch& first = step_.branches.front();
+    const char* const order =
+        frame_.address(first.product.weight) + panel_count(first) * panel_size;
     bool wide = false;
     for (const Version* version = versions_; version != versions_ + version_count_; ++version) {
-      arrange(without_directions(values, *version, token, rotated_), version->factors);
-      wide = round_arranged(version->codes + row_count * stride);
+      arrange(step_, without_directions(values, *version, token, rotated_), version->factors, order,
+              rotated_);
+      char* const to = version->codes + row_count * stride;
+      wide = round_to_spans(*grouped, step_.wide_peak == 0, rotated_, to, to + stride);
       version->tokens[token] = {1, wide};
     }
     add_token(token, wide);
-  }
-
-  // Puts a token in `rotated_` as a grouped weight's columns are.
-  void arrange(const float* values, const float* factors) const {
-    if (step_.format.rotated) {
-      rotate(values, rotated_, depth, factors);
-    } else if (factors) {
-      for (Index i = 0; i < depth; i += kLanes)
-        write(rotated_ + i, read<Floats>(values + i) * read<Floats>(factors + i));
-    } else {
-      std::copy_n(values, depth, rotated_);
-      if (step_.format.ordered) reorder(values, rotated_);
-    }
-  }
-
-  // Returns whether the token is wide.
-  bool round_arranged(char* to) const {
-    if (step_.format.codes == Codes::nf4) {
-      std::memcpy(to, rotated_, depth * sizeof(float));
-      return false;
-    }
-    return with_grouped_codes(step_.format, [&](auto code) {
-      using Left = typename decltype(code)::Left;
-      if (step_.wide_peak != 0) {
-        round_spans<Left, false>(*grouped, rotated_, to);
-        return false;
-      }
-      const bool wide = Left::kSize < 4;
-      for (int row = 0; row <= wide; ++row)
-        round_spans<Left, true>(*grouped, rotated_, to + row * stride);
-      return wide;
-    });
-  }
-
-  // The order lies in the caller's bytes, so it cannot be trusted to stay within the row.
-  void reorder(const float* values, float* to) const {
-    const Branch& first = step_.branches.front();
-    const char* order =
-        frame_.address(first.product.weight) + panel_count(first) * grouped->panel_size;
-    for (Index i = 0; i < step_.inputs; ++i)
-      to[i] = values[std::min<Index>(read<std::uint32_t>(order + 4 * i), depth - 1)];
   }
 
   const Linear& step_;

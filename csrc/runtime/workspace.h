@@ -36,14 +36,17 @@ class Workspace {
 
   template <class Value>
   Value* take(Index count) {
-    if (pool_.used == pool_.blocks.size()) pool_.blocks.emplace_back();
-    Block& block = pool_.blocks[pool_.used++];
-    const Index size = count * Index{sizeof(Value)};
-    if (block.size < size) block = allocate(size);
-    return static_cast<Value*>(block.data.get());
+    return static_cast<Value*>(take_bytes(count * Index{sizeof(Value)}));
   }
 
  private:
+  __attribute__((noinline)) void* take_bytes(Index size) {
+    if (pool_.used == pool_.blocks.size()) pool_.blocks.emplace_back();
+    Block& block = pool_.blocks[pool_.used++];
+    if (block.size < size) block = allocate(size);
+    return block.data.get();
+  }
+
 #ifdef QCOMPILE_SANITIZE
   // The sanitizer sees only what goes past the end of an allocation.
   static constexpr Index kLargestKept = 0;

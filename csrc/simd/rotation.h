@@ -136,7 +136,7 @@ QCOMPILE_INLINE Extent transform_row(float* to, Index size, Load load) {
 }
 
 // Transforming both sides of a product multiplies it by the block's size.
-QCOMPILE_FLATTEN inline void hadamard(const float* from, float* to, Index size) {
+QCOMPILE_FLATTEN __attribute__((noinline)) void hadamard(const float* from, float* to, Index size) {
   transform_row(to, size, [from](Index first, int i) { return read<Floats>(from + first + i); });
 }
 
@@ -154,7 +154,8 @@ QCOMPILE_FLATTEN inline Extent rotate(const float* from, float* to, Index size,
 }
 
 // Rotates kLanes consecutive rows. A short one alone would mostly wait for its own results.
-QCOMPILE_FLATTEN inline Spreads rotate_rows(const float* from, float* to, Index size) {
+QCOMPILE_FLATTEN __attribute__((noinline)) Spreads rotate_rows(const float* from, float* to,
+                                                               Index size) {
   Floats peaks[kLanes], squares[kLanes];
   const auto note = [&](Index row, const Extent& extent) {
     peaks[row] = extent.peak, squares[row] = extent.squares;

@@ -6,11 +6,13 @@
 
 #include <immintrin.h>
 
+#include <algorithm>
 #include <array>
 #include <atomic>
 #include <cmath>
 #include <cstdio>
 #include <cstdlib>
+#include <limits>
 #include <string_view>
 
 #define QCOMPILE_LANES 16
@@ -94,6 +96,35 @@ TWIN __m512i permute(__m512i others, __mmask32 mask, __m512i order, __m512i x) {
   return each<__m512i, std::uint16_t>(
       [&](int i) { return mask >> i & 1 ? Shorts(x)[Shorts(order)[i] % 32] : Shorts(others)[i]; });
 }
+template <class Lane, class Vector>
+TWIN Vector look_up(Vector low, __m512i order, Vector high) {
+  using Place = std::conditional_t<sizeof(Lane) == 2, std::uint16_t, std::uint32_t>;
+  constexpr Place kCount = sizeof low / sizeof(Lane);
+  return each<Vector, Lane>([&](int i) {
+    const Place place = lanes<Place>(order)[i];
+    return lanes<Lane>(place & kCount ? high : low)[place % kCount];
+  });
+}
+// Each 128 bits take their own lanes of `a`, and then those of `b`.
+template <class To, class From>
+TWIN __m512i pack(__m512i a, __m512i b) {
+  constexpr int kRun = 16 / sizeof(From);
+  return each<__m512i, To>([&](int i) {
+    const From x = lanes<From>(i / kRun % 2 ? b : a)[i / (2 * kRun) * kRun + i % kRun];
+    return std::clamp<From>(x, std::numeric_limits<To>::min(), std::numeric_limits<To>::max());
+  });
+}
+TWIN Floats larger_magnitude(Floats a, Floats b, int) {
+  return each<Floats, float>([&](int i) { return std::fmax(std::abs(a[i]), std::abs(b[i])); });
+}
+TWIN __m512i round_unsigned(Floats x) {
+  return each<__m512i, int>(
+      [&](int i) { return x[i] >= 0 ? _mm_cvtss_si32(_mm_set_ss(x[i])) : -1; });
+}
+TWIN __m512i load_masked(std::uint64_t mask, const void* from) {
+  return each<__m512i, char>(
+      [&](int i) { return mask >> i & 1 ? static_cast<const char*>(from)[i] : 0; });
+}
 TWIN __m512i shift_signed(__m512i x, int count) {
   return each<__m512i, std::int16_t>([&](int i) { return std::int16_t(Shorts(x)[i]) >> count; });
 }
@@ -141,6 +172,16 @@ struct Products {
 #define _mm512_cvtne2ps_pbh twin::to_bfloat16
 #define _mm512_mask_permutexvar_epi16 twin::permute
 #define _mm512_permutexvar_epi16(order, x) twin::permute(__m512i{}, ~0u, order, x)
+#define _mm512_permutexvar_epi32(order, x) twin::look_up<int>(x, order, x)
+#define _mm512_permutex2var_epi16 twin::look_up<std::uint16_t>
+#define _mm512_permutex2var_ps twin::look_up<float>
+#define _mm512_packs_epi16 twin::pack<std::int8_t, std::int16_t>
+#define _mm512_packs_epi32 twin::pack<std::int16_t, std::int32_t>
+#define _mm512_range_ps twin::larger_magnitude
+#define _mm512_cvtps_epu32 twin::round_unsigned
+#define _mm512_maskz_loadu_epi8 twin::load_masked
+#define _mm512_castps512_ps256(x) _mm512_extractf32x8_ps(x, 0)
+#define _mm512_extractf32x8_ps(x, half) twin::lanes<std::array<float, 8>>(x)[half]
 #define _mm512_slli_epi16(x, count) __m512i(Shorts(x) << count)
 #define _mm512_srli_epi16(x, count) __m512i(Shorts(x) >> count)
 #define _mm512_srai_epi16 twin::shift_signed
