@@ -141,7 +141,7 @@ def test_a_policy_that_no_site_uses_leaves_the_hash(monkeypatch, tmp_path):
 
 
 def test_the_hash_is_pinned():
-    assert report(kernels=["cpu_w8a8_portable"]).config_hash == "05ee7ef9d1c15db7"
+    assert report(kernels=["cpu_w8a8_portable"]).config_hash == "184978e69c61f9a0"
 
 
 LIBRARIES = {"torch": "2.8.0", "triton": "3.4.0", "torch_xla": "2.8.1", "jax": "0.6.2"}
