@@ -9,12 +9,14 @@ namespace {
 
 // Puts a token's channels as those of the codes are. `factors` is as in `rotate`, or a plain
 // format's balance. `order` counts only if the format is ordered.
-inline void arrange(const Linear& step, const float* values, const float* factors, const char* order, float* to) {
+inline void arrange(const Linear& step, const float* values, const float* factors,
+                    const char* order, float* to) {
   const Index depth = weight_depth(step.inputs);
   if (step.format.rotated) {
     rotate(values, to, depth, factors);
   } else if (factors) {
-    for (Index i = 0; i < depth; i += kLanes) write(to + i, read<Floats>(values + i) * read<Floats>(factors + i));
+    for (Index i = 0; i < depth; i += kLanes)
+      write(to + i, read<Floats>(values + i) * read<Floats>(factors + i));
   } else {
     std::copy_n(values, depth, to);
     // The order lies in the caller's bytes, so it cannot be trusted to stay within the row.
@@ -50,22 +52,26 @@ void round_spans(const GroupedLayout& layout, float* values, char* row) {
 }
 
 // Overwrites `values`. If `precise`, it may also write what rounding lost, and then returns true.
-inline bool round_to_spans(const GroupedLayout& layout, bool precise, float* values, char* row, char* remainder) {
+inline bool round_to_spans(const GroupedLayout& layout, bool precise, float* values, char* row,
+                           char* remainder) {
   if (layout.format.codes == Codes::nf4) {
     std::memcpy(row, values, layout.depth * sizeof(float));
     return false;
   }
   return with_grouped_codes(layout.format, [&](auto code) {
     using Left = typename decltype(code)::Left;
-    precise ? round_spans<Left, true>(layout, values, row) : round_spans<Left, false>(layout, values, row);
+    precise ? round_spans<Left, true>(layout, values, row)
+            : round_spans<Left, false>(layout, values, row);
     const bool wide = precise && Left::kSize < 4;
     if (wide) round_spans<Left, true>(layout, values, remainder);
     return wide;
   });
 }
 
-// As int8 rounds a token, which keeps the step. So that of each span is one. `remainder` may be null.
-__attribute__((noinline)) void round_nested(const GroupedLayout& layout, const float* values, float inverse, char* row, char* remainder) {
+// As int8 rounds a token, which keeps the step. So that of each span is one. `remainder` may be
+// null.
+__attribute__((noinline)) void round_nested(const GroupedLayout& layout, const float* values,
+                                            float inverse, char* row, char* remainder) {
   const Index depth = layout.depth, size = layout.format.span;
   const auto round = [&](char* to, auto part) {
     Span* span = reinterpret_cast<Span*>(to + layout.left_size);
