@@ -21,8 +21,9 @@ namespace {
 constexpr int kLanes = QCOMPILE_LANES;
 
 using Floats = float __attribute__((vector_size(4 * kLanes)));
-// A store through this, unlike `write`, is known to change no pointer or integer.
-using UnalignedFloats = float __attribute__((vector_size(4 * kLanes), aligned(4)));
+// A store through this, unlike `write`, is known to change no pointer or integer. Clang would
+// ignore the alignment in an alias declaration.
+typedef float UnalignedFloats __attribute__((vector_size(4 * kLanes), aligned(4)));
 using Ints = std::int32_t __attribute__((vector_size(4 * kLanes)));
 using Words = std::uint32_t __attribute__((vector_size(4 * kLanes)));
 using Shorts = std::uint16_t __attribute__((vector_size(4 * kLanes)));
